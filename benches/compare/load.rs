@@ -1,0 +1,139 @@
+//! The load generator: closed-loop connections on one thread, which check every reply.
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::servers::Server;
+
+pub const CONNECTIONS: usize = 50;
+pub const RUN: Duration = Duration::from_secs(2);
+/// Ends a run that should have ended by running out of keys.
+pub const NO_LIMIT: Duration = Duration::from_secs(300);
+
+/// Appends the request for a key, and the reply that it must get.
+pub type Exchange<'a> = &'a dyn Fn(u32, &mut Vec<u8>, &mut Vec<u8>);
+
+pub struct Load<'a> {
+    pub exchange: Exchange<'a>,
+    pub connections: usize,
+    pub depth: usize,
+    pub limit: Duration,
+}
+
+pub struct Measured {
+    pub per_second: f64,
+    pub per_cpu_second: f64,
+}
+
+fn put_header(out: &mut Vec<u8>, length: usize) {
+    out.push(b'$');
+    out.extend_from_slice(itoa::Buffer::new().format(length).as_bytes());
+    out.extend_from_slice(b"\r\n");
+}
+
+pub fn put_key(out: &mut Vec<u8>, id: u32) {
+    let mut digits = itoa::Buffer::new();
+    let digits = digits.format(id);
+    put_header(out, 5 + digits.len());
+    ["item:", digits, "\r\n"].iter().for_each(|piece| out.extend_from_slice(piece.as_bytes()));
+}
+
+/// The id, padded with `x`.
+pub fn put_value(out: &mut Vec<u8>, id: u32, bytes: usize) {
+    put_header(out, bytes);
+    let end = out.len() + bytes;
+    out.extend_from_slice(itoa::Buffer::new().format(id).as_bytes());
+    out.resize(end, b'x');
+    out.extend_from_slice(b"\r\n");
+}
+
+pub fn get(bytes: usize) -> impl Fn(u32, &mut Vec<u8>, &mut Vec<u8>) {
+    move |id, request, reply| {
+        request.extend_from_slice(b"*2\r\n$3\r\nGET\r\n");
+        put_key(request, id);
+        put_value(reply, id, bytes);
+    }
+}
+
+pub fn set(bytes: usize) -> impl Fn(u32, &mut Vec<u8>, &mut Vec<u8>) {
+    move |id, request, reply| {
+        request.extend_from_slice(b"*3\r\n$3\r\nSET\r\n");
+        put_key(request, id);
+        put_value(request, id, bytes);
+        reply.extend_from_slice(b"+OK\r\n");
+    }
+}
+
+pub fn shuffled(count: u32) -> Vec<u32> {
+    let mut ids: Vec<u32> = (0..count).collect();
+    fastrand::shuffle(&mut ids);
+    ids
+}
+
+/// Draws from `count` keys, of which the one of rank r has weight `r^-exponent`. 0 is uniform.
+pub fn zipf(count: u32, exponent: f64) -> Vec<u32> {
+    let (by_rank, mut total) = (shuffled(count), 0.0);
+    let add = |rank| {
+        total += f64::from(rank).powf(-exponent);
+        total
+    };
+    let cumulative: Vec<f64> = (1..=count).map(add).collect();
+    let draw = |point: f64| by_rank[cumulative.partition_point(|&sum| sum < point * total)];
+    (0..8 * count).map(|_| draw(fastrand::f64())).collect()
+}
+
+impl Load<'_> {
+    /// Runs until the keys or the time run out.
+    pub fn run(&self, server: &Server, ids: impl Iterator<Item = u32>) -> Measured {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let connect = |_| runtime.block_on(TcpStream::connect(("127.0.0.1", server.port))).unwrap();
+        let (streams, ids): (Vec<_>, _) =
+            ((0..self.connections).map(connect).collect(), RefCell::new(ids));
+        let (started, cpu_before) = (Instant::now(), server.cpu_seconds());
+        let drivers: FuturesUnordered<_> =
+            streams.into_iter().map(|it| self.drive(it, &ids, started)).collect();
+        let done = runtime
+            .block_on(tokio::task::unconstrained(drivers.collect::<Vec<usize>>()))
+            .iter()
+            .sum::<usize>() as f64;
+        let (seconds, cpu) = (started.elapsed().as_secs_f64(), server.cpu_seconds() - cpu_before);
+        Measured { per_second: done / seconds, per_cpu_second: done / cpu }
+    }
+
+    async fn drive(
+        &self,
+        mut stream: TcpStream,
+        ids: &RefCell<impl Iterator<Item = u32>>,
+        started: Instant,
+    ) -> usize {
+        stream.set_nodelay(true).unwrap();
+        let (mut requests, mut expected, mut replies, mut done) =
+            (Vec::new(), Vec::new(), vec![0; 1 << 16], 0);
+        while started.elapsed() < self.limit {
+            requests.clear();
+            expected.clear();
+            for id in ids.borrow_mut().by_ref().take(self.depth) {
+                (self.exchange)(id, &mut requests, &mut expected);
+                done += 1;
+            }
+            if requests.is_empty() {
+                break;
+            }
+            stream.write_all(&requests).await.unwrap();
+            let mut due = &expected[..];
+            while !due.is_empty() {
+                let length = stream.read(&mut replies).await.unwrap();
+                let got = &replies[..length];
+                let rest = due.strip_prefix(got).filter(|_| length > 0);
+                due = rest.unwrap_or_else(|| {
+                    panic!("wrong reply: {}", got[..length.min(300)].escape_ascii())
+                });
+            }
+        }
+        done
+    }
+}

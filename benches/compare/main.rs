@@ -1,0 +1,34 @@
+//! Forebay against its peers, side by side: `cargo bench --bench compare [-- NAME...]`.
+//!
+//! Runs are interleaved and every reply is checked. All servers are started here, on loopback.
+
+mod cold;
+mod hits;
+mod load;
+mod memory;
+mod report;
+mod servers;
+#[allow(dead_code, reason = "shared with the tests, which use more of it")]
+#[path = "../../tests/suite/support"]
+mod support {
+    pub mod client;
+    pub mod process;
+}
+
+use servers::Postgres;
+
+type Benchmark = fn(&Postgres);
+
+const BENCHMARKS: &[(&str, Benchmark)] =
+    &[("hits", hits::run), ("cold", cold::run), ("memory", memory::run)];
+
+fn main() {
+    let wanted: Vec<String> =
+        std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let postgres = Postgres::start();
+    for (name, run) in BENCHMARKS {
+        if wanted.is_empty() || wanted.iter().any(|word| word == name) {
+            run(&postgres);
+        }
+    }
+}

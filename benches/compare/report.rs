@@ -1,0 +1,38 @@
+//! Interleaved rounds, and their medians.
+
+const ROUNDS: usize = 5;
+
+/// Each contestant's figure in each round.
+pub struct Rounds(Vec<Vec<f64>>);
+
+fn median(mut figures: Vec<f64>) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
+impl Rounds {
+    /// Contestant 0 is Forebay. Each round starts with another contestant.
+    pub fn run(contestants: usize, mut measure: impl FnMut(usize) -> f64) -> Rounds {
+        let mut figures = vec![Vec::new(); contestants];
+        for turn in 0..ROUNDS * contestants {
+            let contestant = (turn + turn / contestants) % contestants;
+            figures[contestant].push(measure(contestant));
+        }
+        Rounds(figures)
+    }
+
+    /// Prints the medians, and the median over the rounds of Forebay's ratio to the best peer.
+    pub fn print(&self, label: &str, target: Option<f64>) {
+        let best_peer =
+            |round: usize| self.0[1..].iter().map(|peer| peer[round]).fold(0.0, f64::max);
+        let ratio = median((0..ROUNDS).map(|round| self.0[0][round] / best_peer(round)).collect());
+        let rates: String =
+            self.0.iter().map(|it| format!(" {:.0}k |", median(it.clone()) / 1e3)).collect();
+        let verdict = |target| format!("{target}×{}", if ratio >= target { "" } else { " MISSED" });
+        println!("| {label} |{rates} {ratio:.2}× | {} |", target.map(verdict).unwrap_or_default());
+    }
+}
+
+pub fn heading(title: &str, columns: &[&str]) {
+    println!("\n{title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
+}

@@ -1,0 +1,209 @@
+//! Starting the contestants, and reading what they cost.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+use crate::support::client::Client;
+use crate::support::process::{Process, eventually, free_port};
+
+pub const ROWS: u32 = 1_000_000;
+pub const VALUE_BYTES: usize = 100;
+
+/// Where a process may run.
+#[derive(Clone, Copy)]
+pub enum Cores {
+    Server,
+    Client,
+    All,
+}
+
+impl Cores {
+    fn list(self) -> &'static str {
+        ["0", "1", "0-1"][self as usize]
+    }
+
+    pub fn command(self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new("taskset");
+        command.args(["-c", self.list()]).arg(program);
+        command
+    }
+
+    pub fn move_here(self) {
+        output(Command::new("taskset").args(["-cp", self.list(), &std::process::id().to_string()]));
+    }
+}
+
+pub fn output(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+pub struct Server {
+    pub name: String,
+    pub port: u16,
+    process: Process,
+}
+
+impl Server {
+    pub fn start(name: &str, port: u16, command: &mut Command) -> Server {
+        let process = Process::spawn(command.stdout(Stdio::null()));
+        eventually(name, || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+        Server { name: name.into(), port, process }
+    }
+
+    /// `settings` follows the lines of `[database]`.
+    pub fn forebay(postgres: &Postgres, cores: Cores, settings: &str) -> Server {
+        let (port, path) = (free_port(), postgres.directory.path().join("forebay.toml"));
+        let head = format!("listen = '127.0.0.1:{port}'\n[database]\nurl = '{}'\n", postgres.url);
+        fs::write(&path, head + settings).unwrap();
+        let mut command = cores.command(env!("CARGO_BIN_EXE_forebay"));
+        Server::start(
+            "Forebay",
+            port,
+            command.args(["serve", "--config"]).arg(path).env("FOREBAY_LOG", "warn"),
+        )
+    }
+
+    /// Valkey 9 and Redis 8 from conda-forge, or else what is on PATH.
+    pub fn peers(cores: Cores) -> Vec<Server> {
+        let peers = [("Valkey", "valkey-server", 9), ("Redis", "redis-server", 8)];
+        let peers: Vec<_> = peers
+            .into_iter()
+            .filter_map(|(name, program, major)| Server::peer(name, program, major, cores))
+            .collect();
+        assert!(!peers.is_empty(), "install micromamba, valkey-server or redis-server");
+        peers
+    }
+
+    fn peer(name: &str, program: &str, major: u32, cores: Cores) -> Option<Server> {
+        let path = from_conda(program, major).unwrap_or_else(|| {
+            println!(
+                "{name} {major} could not be installed with micromamba; using PATH's, if any."
+            );
+            program.into()
+        });
+        let banner =
+            String::from_utf8(Command::new(&path).arg("--version").output().ok()?.stdout).ok()?;
+        let (version, port) = (banner.split("v=").nth(1)?.split(' ').next()?, free_port());
+        let mut command = cores.command(path);
+        command.args(["--bind", "127.0.0.1", "--save", "", "--port", &port.to_string()]);
+        Some(Server::start(&format!("{name} {version}"), port, &mut command))
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect(("127.0.0.1", self.port))
+    }
+
+    fn proc(&self, file: &str) -> String {
+        fs::read_to_string(format!("/proc/{}/{file}", self.process.0.id())).unwrap()
+    }
+
+    /// User and system time of all its threads.
+    pub fn cpu_seconds(&self) -> f64 {
+        let stat = self.proc("stat");
+        let ticks = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
+        ticks.map(|it| it.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+    }
+
+    /// `VmRSS`, or its peak `VmHWM`.
+    pub fn memory_bytes(&self, field: &str) -> f64 {
+        let status = self.proc("status");
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0
+    }
+}
+
+fn from_conda(package: &str, major: u32) -> Option<PathBuf> {
+    let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join(package);
+    let program = prefix.join("bin").join(package);
+    if !program.exists() {
+        let mut install = Command::new("micromamba");
+        install.args(["create", "-yq", "-c", "conda-forge", &format!("{package}={major}"), "-p"]);
+        install.arg(&prefix).output().ok()?;
+    }
+    program.exists().then_some(program)
+}
+
+/// With durable commits, and a table `items (id, body)` of [`ROWS`] rows.
+pub struct Postgres {
+    pub url: String,
+    server: Server,
+    pub directory: TempDir,
+}
+
+impl Postgres {
+    pub fn start() -> Postgres {
+        let (directory, port) = (TempDir::new().unwrap(), free_port());
+        let mut command =
+            Cores::All.command(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/start-server"));
+        command.arg("postgres").arg(directory.path()).arg(port.to_string());
+        let server = Server::start(
+            "PostgreSQL",
+            port,
+            command.args(["-c", "shared_buffers=1GB"]).stderr(Stdio::null()),
+        );
+        let postgres = Postgres {
+            url: format!("postgres://postgres@127.0.0.1:{port}/postgres"),
+            server,
+            directory,
+        };
+        eventually("PostgreSQL is up", || {
+            postgres.psql("").output().is_ok_and(|it| it.status.success())
+        });
+        postgres.run(&format!(
+            "CREATE TABLE items AS SELECT id, {} AS body FROM generate_series(0, {ROWS} - 1) id;
+             ALTER TABLE items ADD PRIMARY KEY (id)",
+            Postgres::body(VALUE_BYTES)
+        ));
+        postgres.run("VACUUM ANALYZE");
+        postgres.run("CHECKPOINT");
+        postgres
+    }
+
+    /// As `load::put_value` makes it.
+    pub fn body(bytes: usize) -> String {
+        format!("rpad(id::text, {bytes}, 'x')")
+    }
+
+    fn psql(&self, sql: &str) -> Command {
+        let mut command = Command::new("psql");
+        command.args(["-XAtq", "-c", sql, &self.url]);
+        command
+    }
+
+    pub fn run(&self, sql: &str) -> String {
+        output(&mut self.psql(sql))
+    }
+
+    /// Transactions a second of a pgbench script.
+    pub fn pgbench(&self, script: &str, clients: usize) -> f64 {
+        let path = self.directory.path().join("script.sql");
+        fs::write(&path, script).unwrap();
+        let mut command = Cores::All.command("pgbench");
+        command.args([
+            "-n",
+            "-M",
+            "prepared",
+            "-j",
+            "2",
+            "-T",
+            "2",
+            "-c",
+            &clients.to_string(),
+            "-f",
+        ]);
+        let report = output(command.arg(path).arg(&self.url));
+        report.split("tps = ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.server.process.signal("QUIT");
+        _ = self.server.process.0.wait();
+    }
+}

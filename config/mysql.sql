@@ -1,0 +1,10 @@
+CREATE TABLE products (
+    id BIGINT UNSIGNED AUTO_INCREMENT PRIMARY KEY,
+    name VARCHAR(80) NOT NULL,
+    price DECIMAL(12, 2) NOT NULL,
+    stock INT NOT NULL DEFAULT 0
+);
+CREATE TABLE settings (
+    name VARCHAR(120) COLLATE utf8mb4_bin PRIMARY KEY,
+    value TEXT NOT NULL
+);

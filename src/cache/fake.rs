@@ -1,0 +1,84 @@
+//! A database that does nothing by itself: each call waits until the test answers it.
+
+use async_trait::async_trait;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::error;
+use crate::key::{Key, Place, RouteId};
+use crate::sql::{Commit, Fault, Locking, Pending, Session, Staged, Store, TransactionId};
+use crate::value::Packed;
+
+pub type Rows = Vec<error::Result<Option<Packed>>>;
+
+pub enum Call {
+    Read(Vec<Key>, oneshot::Sender<Result<Rows, Fault>>),
+    /// The key of each write.
+    Stage(Vec<Key>, Locking, oneshot::Sender<Result<Staged, Fault>>),
+    Commit(oneshot::Sender<Commit>),
+    Rollback,
+    HasEnded(oneshot::Sender<bool>),
+}
+
+#[derive(Clone)]
+pub struct Puppet(pub mpsc::UnboundedSender<Call>);
+
+impl Puppet {
+    async fn ask<T>(&self, call: impl FnOnce(oneshot::Sender<T>) -> Call) -> T {
+        let (answer, answered) = oneshot::channel();
+        _ = self.0.send(call(answer));
+        match answered.await {
+            Ok(answer) => answer,
+            Err(_) => std::future::pending().await,
+        }
+    }
+}
+
+#[async_trait]
+impl Store for Puppet {
+    async fn connect(&self) -> Result<Box<dyn Session>, Fault> {
+        Ok(Box::new(self.clone()))
+    }
+
+    fn max_writers(&self) -> usize {
+        usize::MAX
+    }
+}
+
+#[async_trait]
+impl Session for Puppet {
+    async fn read(&mut self, keys: &[&Key]) -> Result<Rows, Fault> {
+        self.ask(|answer| Call::Read(keys.iter().copied().cloned().collect(), answer)).await
+    }
+
+    async fn stage(&mut self, writes: &[Pending<'_>], locking: Locking) -> Result<Staged, Fault> {
+        let keys = writes.iter().map(|write| write.steps[0].key.clone()).collect();
+        self.ask(|answer| Call::Stage(keys, locking, answer)).await
+    }
+
+    async fn commit(&mut self) -> Commit {
+        self.ask(Call::Commit).await
+    }
+
+    async fn rollback(&mut self) -> Result<(), Fault> {
+        _ = self.0.send(Call::Rollback);
+        Ok(())
+    }
+
+    async fn has_ended(&mut self, _: &TransactionId) -> Result<bool, Fault> {
+        Ok(self.ask(Call::HasEnded).await)
+    }
+
+    async fn count_keys(&mut self, _: RouteId) -> Result<usize, Fault> {
+        unimplemented!("no route here has a filter")
+    }
+
+    async fn scan_keys(
+        &mut self,
+        _: RouteId,
+        _: &mut (dyn FnMut(Place) + Send),
+    ) -> Result<(), Fault> {
+        unimplemented!("no route here has a filter")
+    }
+
+    async fn close(self: Box<Self>) {}
+}

@@ -1,0 +1,40 @@
+//! Where a write raises its fences.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::error::Result;
+use crate::fence::{Fences, Owner};
+use crate::key::Scope;
+use crate::sql::TransactionId;
+
+#[async_trait]
+pub trait Fencing: Send + Sync {
+    /// Returns once nobody serves `scopes` from a cache. After an error the write is rolled back,
+    /// and then lowered like any other.
+    async fn raise(
+        &self,
+        owner: Owner,
+        transaction: &TransactionId,
+        scopes: &[Scope],
+    ) -> Result<()>;
+
+    /// Call only when the transaction is known to have ended.
+    fn lower(&self, owner: Owner);
+}
+
+/// A proxy with no peers.
+pub struct Alone(pub Arc<Fences>);
+
+#[async_trait]
+impl Fencing for Alone {
+    async fn raise(&self, owner: Owner, _: &TransactionId, scopes: &[Scope]) -> Result<()> {
+        self.0.raise(owner, scopes);
+        Ok(())
+    }
+
+    fn lower(&self, owner: Owner) {
+        self.0.lower(owner);
+    }
+}

@@ -1,0 +1,87 @@
+//! A task that owns one database connection.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::Cache;
+use super::queue::Job;
+use crate::sql::{Fault, Session, Store};
+
+/// Opened when it is first needed, and again after it is lost.
+#[derive(Default)]
+pub struct Lane(Option<Box<dyn Session>>);
+
+impl Lane {
+    pub async fn open(
+        &mut self,
+        store: &dyn Store,
+        until: Instant,
+    ) -> Result<&mut dyn Session, Fault> {
+        let session = match self.0.take() {
+            Some(session) => session,
+            None => within(until, store.connect()).await?,
+        };
+        Ok(&mut **self.0.insert(session))
+    }
+
+    /// Closes the connection, which also rolls back what is open on it.
+    pub fn discard(&mut self) {
+        self.0 = None;
+    }
+}
+
+/// After a timeout the connection is in an unknown state, and must be discarded.
+pub async fn within<T>(
+    until: Instant,
+    work: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    timeout_at(until, work).await.unwrap_or_else(|_| Err(Fault::timeout()))
+}
+
+impl Cache {
+    pub(super) async fn run_lane(self: Arc<Self>) {
+        let mut lane = Lane::default();
+        while let Some(job) = self.next_job().await {
+            match job {
+                Job::Read(route, loads) => {
+                    let pace = self.run_loads(&mut lane, route, loads).await;
+                    self.queue.lock().finish_read(route, pace);
+                }
+                Job::Write(runs) => {
+                    self.run_writes(&mut lane, &runs).await;
+                    self.queue.lock().finish_write(&runs);
+                }
+            }
+        }
+        if let Some(session) = lane.0 {
+            _ = timeout(self.timeout, session.close()).await;
+        }
+    }
+
+    async fn next_job(&self) -> Option<Job> {
+        loop {
+            let mut woken = pin!(self.work.notified());
+            {
+                let mut queue = self.queue.lock();
+                if let Some(job) = queue.take() {
+                    if !queue.is_empty() {
+                        self.wake_lane();
+                    }
+                    return Some(job);
+                }
+                if queue.is_closed {
+                    return None;
+                }
+                woken.as_mut().enable();
+            }
+            woken.await;
+        }
+    }
+
+    /// The lane that worked last has a connection and prepared statements.
+    pub(super) fn wake_lane(&self) {
+        self.work.notify_last();
+    }
+}

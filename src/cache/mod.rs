@@ -1,0 +1,133 @@
+//! The order of steps in a read and in a write.
+//!
+//! Work waits in one queue. Each lane owns a database connection and takes whatever is queued when
+//! it becomes free, so batches grow with load and a lone request waits for nothing. Clients keep
+//! their own deadlines: a lane's statement is never cut short because one of them gave up.
+
+mod fencing;
+mod lane;
+mod queue;
+mod read;
+mod settle;
+mod write;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+pub use fencing::{Alone, Fencing};
+pub use read::Miss;
+pub use write::{MAX_BATCH_STEPS, Write};
+
+use crate::clock::{Clock, Moment};
+use crate::error::Error;
+use crate::fence::Fences;
+use crate::key::{Place, Scope};
+use crate::route::Router;
+use crate::sql::{Fault, FaultKind, Store};
+use crate::stats::{Stats, Throttle};
+use queue::Queue;
+use settle::Doubts;
+
+pub struct Parts {
+    pub router: Arc<Router>,
+    pub fences: Arc<Fences>,
+    pub fencing: Arc<dyn Fencing>,
+    pub store: Arc<dyn Store>,
+    pub clock: Clock,
+    pub stats: Arc<Stats>,
+    pub connections: usize,
+    pub timeout: Duration,
+}
+
+pub struct Cache {
+    pub router: Arc<Router>,
+    pub fences: Arc<Fences>,
+    pub store: Arc<dyn Store>,
+    pub clock: Clock,
+    pub timeout: Duration,
+    fencing: Arc<dyn Fencing>,
+    stats: Arc<Stats>,
+    connections: usize,
+    queue: Mutex<Queue>,
+    work: Notify,
+    doubts: Doubts,
+    fault_log: Throttle,
+}
+
+impl Cache {
+    pub fn new(parts: Parts) -> Arc<Cache> {
+        let Parts { router, fences, fencing, store, clock, stats, connections, timeout } = parts;
+        let queue = Mutex::new(Queue::new(&router, connections, store.max_writers()));
+        let (work, doubts, fault_log) = Default::default();
+        Arc::new(Cache {
+            router,
+            fences,
+            store,
+            clock,
+            timeout,
+            fencing,
+            stats,
+            connections,
+            queue,
+            work,
+            doubts,
+            fault_log,
+        })
+    }
+
+    /// Does the queued work, until [`Self::close`] is called and the queue is empty.
+    pub async fn run(self: Arc<Self>) {
+        let mut lanes = tokio::task::JoinSet::new();
+        for _ in 0..self.connections {
+            lanes.spawn(self.clone().run_lane());
+        }
+        tokio::select! {
+            _ = lanes.join_all() => {}
+            () = self.settle_doubts() => {}
+        }
+    }
+
+    pub fn close(&self) {
+        self.queue.lock().is_closed = true;
+        self.work.notify_waiters();
+    }
+
+    pub fn deadline(&self, now: Moment) -> Moment {
+        now.after(self.timeout)
+    }
+
+    /// Drops every spelling of a key, and says whether a value was cached for it.
+    pub fn evict(&self, place: Place, now: Moment) -> bool {
+        let was_cached = (self.fences.tier().reader().get(place.identity))
+            .is_some_and(|entry| self.fences.is_live(entry, now) && entry.value().exists());
+        let mut scopes = Vec::new();
+        self.router.route(place.route).cover(place, &mut scopes);
+        self.fences.evict(&scopes);
+        was_cached
+    }
+
+    /// Drops the routes of one Redis database, or of all.
+    pub fn flush(&self, db: Option<usize>) {
+        let routes = self.router.routes().iter().filter(|it| db.is_none_or(|db| it.db == db));
+        self.fences.evict(&routes.map(|route| Scope::Route(route.id)).collect::<Vec<_>>());
+    }
+
+    /// The reply for a fault that a client is to hear of.
+    fn report(&self, fault: &Fault) -> Error {
+        if fault.kind != FaultKind::Refused {
+            self.stats.db_errors.increment(1);
+            if self.fault_log.allows() {
+                tracing::warn!(reply = fault.reply.line(), cause = ?fault.detail, "database error");
+            }
+        }
+        fault.reply.clone()
+    }
+}
+
+#[cfg(test)]
+mod fake;
+#[cfg(test)]
+mod tests;

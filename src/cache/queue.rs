@@ -1,0 +1,174 @@
+//! Work that waits for a connection, and which of it goes next.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+
+use super::write::{MAX_BATCH_STEPS, Write};
+use crate::error::Error;
+use crate::fence::Load;
+use crate::key::{ByIdentity, Identity, RouteId};
+use crate::route::Router;
+
+pub const MAX_BATCH_KEYS: usize = 512;
+const MAX_QUEUED_LOADS: usize = 250_000;
+const MAX_QUEUED_RUNS: usize = 50_000;
+/// Until a route has loaded something.
+const ASSUMED_VALUE_BYTES: usize = 64 << 10;
+
+pub const FULL: Error = Error::fixed("DBERR too many requests are waiting for the database");
+
+pub struct Queue {
+    reads: Vec<Reads>,
+    /// The routes that have loads waiting.
+    waiting: Vec<RouteId>,
+    queued_loads: usize,
+    runs: VecDeque<Run>,
+    /// The rows that lanes are writing. Two lanes on one row would only wait for each other, and a
+    /// SQL route may have no row to lock between its read and its write.
+    claimed: HashSet<Identity, ByIdentity>,
+    writers: usize,
+    max_writers: usize,
+    /// So that a slow route cannot take every connection.
+    max_lanes_per_route: usize,
+    /// Orders arrivals, so that the oldest work goes first.
+    arrivals: u64,
+    pub is_closed: bool,
+}
+
+struct Reads {
+    loads: VecDeque<(u64, Arc<Load>)>,
+    lanes: usize,
+    pace: Pace,
+}
+
+/// What a route's last batch showed.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub batch_keys: usize,
+    pub value_bytes: usize,
+}
+
+/// One connection's consecutive writes.
+pub struct Run {
+    arrival: u64,
+    pub writes: Vec<Arc<Write>>,
+    rows: Vec<Identity>,
+}
+
+pub enum Job {
+    Read(RouteId, Vec<Arc<Load>>),
+    Write(Vec<Run>),
+}
+
+impl Queue {
+    pub fn new(router: &Router, connections: usize, max_writers: usize) -> Queue {
+        // A batch of a slow query is slower still, so a SQL route is tried on one key first.
+        let reads = router.routes().iter().map(|route| {
+            let batch_keys = if route.powers.is_table { MAX_BATCH_KEYS } else { 1 };
+            let pace = Pace { batch_keys, value_bytes: ASSUMED_VALUE_BYTES };
+            Reads { loads: VecDeque::new(), lanes: 0, pace }
+        });
+        let half = (connections / 2).max(1);
+        Queue {
+            reads: reads.collect(),
+            waiting: Vec::new(),
+            queued_loads: 0,
+            runs: VecDeque::new(),
+            claimed: HashSet::default(),
+            writers: 0,
+            max_writers: half.min(max_writers),
+            max_lanes_per_route: half,
+            arrivals: 0,
+            is_closed: false,
+        }
+    }
+
+    pub fn pace(&self, route: RouteId) -> Pace {
+        self.reads[route.index()].pace
+    }
+
+    /// Returns whether a lane should be woken.
+    pub fn push_load(&mut self, load: &Arc<Load>) -> Result<bool, Error> {
+        if self.queued_loads >= MAX_QUEUED_LOADS {
+            return Err(FULL);
+        }
+        let route = load.key.place.route;
+        let loads = &mut self.reads[route.index()].loads;
+        loads.push_back((self.arrivals, load.clone()));
+        (self.arrivals, self.queued_loads) = (self.arrivals + 1, self.queued_loads + 1);
+        self.waiting.extend((loads.len() == 1).then_some(route));
+        Ok(loads.len() == 1)
+    }
+
+    pub fn push_run(&mut self, writes: &[Arc<Write>], rows: Vec<Identity>) -> Result<(), Error> {
+        if self.runs.len() >= MAX_QUEUED_RUNS {
+            return Err(FULL);
+        }
+        self.runs.push_back(Run { arrival: self.arrivals, writes: writes.to_vec(), rows });
+        self.arrivals += 1;
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.runs.is_empty()
+    }
+
+    pub fn take(&mut self) -> Option<Job> {
+        let heads = self.waiting.iter().filter_map(|&route| {
+            let reads = &self.reads[route.index()];
+            Some((reads.loads.front()?.0, route)).filter(|_| reads.lanes < self.max_lanes_per_route)
+        });
+        let oldest_read = heads.min();
+        let is_older = |run: &Run| oldest_read.is_none_or(|(arrival, _)| run.arrival < arrival);
+        if self.writers < self.max_writers && self.runs.front().is_some_and(is_older) {
+            let runs = self.take_runs();
+            if !runs.is_empty() {
+                self.writers += 1;
+                return Some(Job::Write(runs));
+            }
+        }
+        oldest_read.map(|(_, route)| Job::Read(route, self.take_loads(route)))
+    }
+
+    fn take_loads(&mut self, route: RouteId) -> Vec<Arc<Load>> {
+        let reads = &mut self.reads[route.index()];
+        let count = reads.loads.len().min(reads.pace.batch_keys);
+        (reads.lanes, self.queued_loads) = (reads.lanes + 1, self.queued_loads - count);
+        if count == reads.loads.len() {
+            self.waiting.retain(|&waiting| waiting != route);
+        }
+        reads.loads.drain(..count).map(|(_, load)| load).collect()
+    }
+
+    fn take_runs(&mut self) -> Vec<Run> {
+        let (mut taken, mut passed, mut steps) = (Vec::<Run>::new(), Vec::new(), 0);
+        // A run that must wait keeps its place in line for all its rows.
+        let mut reserved = HashSet::<_, ByIdentity>::default();
+        while steps < MAX_BATCH_STEPS
+            && let Some(run) = self.runs.pop_front()
+        {
+            if run.rows.iter().any(|row| self.claimed.contains(row) || reserved.contains(row)) {
+                reserved.extend(run.rows.iter().copied());
+                passed.push(run);
+            } else {
+                steps += run.rows.len();
+                taken.push(run);
+            }
+        }
+        passed.into_iter().rev().for_each(|run| self.runs.push_front(run));
+        self.claimed.extend(taken.iter().flat_map(|run| &run.rows));
+        taken
+    }
+
+    pub fn finish_read(&mut self, route: RouteId, pace: Option<Pace>) {
+        let reads = &mut self.reads[route.index()];
+        (reads.lanes, reads.pace) = (reads.lanes - 1, pace.unwrap_or(reads.pace));
+    }
+
+    pub fn finish_write(&mut self, runs: &[Run]) {
+        self.writers -= 1;
+        for row in runs.iter().flat_map(|run| &run.rows) {
+            self.claimed.remove(row);
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Commits of unknown outcome. Their fences come down when the database shows that the transaction
+//! has ended, and never by a timer.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+
+use super::Cache;
+use super::lane::{Lane, within};
+use crate::fence::Owner;
+use crate::sql::{Fault, TransactionId};
+
+const POLL_PERIOD: Duration = Duration::from_millis(100);
+
+/// Each holds a connection on the server or is about to be settled, which bounds their number.
+#[derive(Default)]
+pub struct Doubts {
+    open: Mutex<Vec<(Owner, TransactionId)>>,
+    added: Notify,
+}
+
+impl Doubts {
+    pub fn add(&self, owner: Owner, transaction: TransactionId) {
+        self.open.lock().push((owner, transaction));
+        self.added.notify_one();
+    }
+}
+
+impl Cache {
+    pub(super) async fn settle_doubts(&self) {
+        loop {
+            self.doubts.added.notified().await;
+            // A connection of its own: every lane may be stuck behind these very transactions.
+            let mut lane = Lane::default();
+            while !self.doubts.open.lock().is_empty() {
+                if self.ask_about_doubts(&mut lane).await.is_err() {
+                    lane.discard();
+                }
+                sleep(POLL_PERIOD).await;
+            }
+        }
+    }
+
+    async fn ask_about_doubts(&self, lane: &mut Lane) -> Result<(), Fault> {
+        let open = self.doubts.open.lock().clone();
+        for (owner, transaction) in open {
+            let until = Instant::now() + self.timeout;
+            let session = lane.open(&*self.store, until).await?;
+            if within(until, session.has_ended(&transaction)).await? {
+                self.fencing.lower(owner);
+                self.doubts.open.lock().retain(|doubt| doubt.0 != owner);
+            }
+        }
+        Ok(())
+    }
+}

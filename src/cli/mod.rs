@@ -1,0 +1,138 @@
+//! The command line.
+
+mod demo;
+mod proxy;
+
+use std::io::{IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+pub use proxy::Proxy;
+
+use crate::config::{Config, Source};
+use crate::sql::Database;
+
+/// A Redis endpoint that reads through and writes through to a SQL database.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a small SQLite shop, with nothing to set up
+    Demo {
+        #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:6380")]
+        listen: String,
+    },
+    /// Run the proxy
+    Serve {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
+    /// Check a configuration against its database, and explain each route
+    Check {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
+}
+
+/// A message that is ready to print.
+type Failure = String;
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let filter =
+        EnvFilter::try_from_env("FOREBAY_LOG").unwrap_or_else(|_| "info,sqlx=error".into());
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    logger.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
+    let outcome = match arguments.command {
+        Command::Demo { listen } => demo::run(&listen),
+        Command::Serve { config } => read(&config).and_then(|source| serve(&source, |_| {})),
+        Command::Check { config } => read(&config).and_then(|source| check(&source)),
+    };
+    outcome.map_or_else(
+        |failure| {
+            eprintln!("{failure}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn read(path: &Path) -> Result<Source, Failure> {
+    let text = std::fs::read_to_string(path);
+    Ok(Source {
+        text: text.map_err(failed(format!("cannot read {}", path.display())))?,
+        path: path.into(),
+    })
+}
+
+fn failed<E: std::fmt::Display>(what: impl std::fmt::Display) -> impl FnOnce(E) -> Failure {
+    move |error| format!("error: {what}: {error}")
+}
+
+fn parse(source: &Source) -> Result<Config, Failure> {
+    Config::parse(source, &|name| std::env::var(name).ok())
+        .map_err(|problem| source.render(&problem))
+}
+
+/// A lone worker needs no synchronisation with others.
+fn runtime(workers: usize) -> Result<Runtime, Failure> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    match if workers == 0 { cores } else { workers } {
+        1 => Builder::new_current_thread().enable_all().build(),
+        workers => Builder::new_multi_thread().worker_threads(workers).enable_all().build(),
+    }
+    .map_err(failed("cannot start threads"))
+}
+
+fn serve(source: &Source, announce: impl FnOnce(&Proxy)) -> Result<(), Failure> {
+    let config = parse(source)?;
+    // Each client takes a descriptor, and the usual soft limit is 1024.
+    _ = rlimit::increase_nofile_limit(u64::MAX);
+    runtime(config.workers)?.block_on(async {
+        let proxy = Proxy::start(&config).await.map_err(|problem| source.render(&problem))?;
+        let on = |kind| signal(kind).map_err(failed("cannot handle signals"));
+        let (mut terminate, mut interrupt) =
+            (on(SignalKind::terminate())?, on(SignalKind::interrupt())?);
+        tracing::info!(address = %proxy.address(), routes = config.routes.len(), "listening");
+        announce(&proxy);
+        let shutdown = async {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            tracing::info!("draining");
+        };
+        proxy.run(shutdown).await;
+        Ok(())
+    })
+}
+
+fn check(source: &Source) -> Result<(), Failure> {
+    let config = parse(source)?;
+    let database = runtime(1)?.block_on(Database::open(&config, Default::default()));
+    let database = database.map_err(|problem| source.render(&problem))?;
+    let mut report = String::new();
+    for route in database.router().routes() {
+        report += &format!("{}\n", route.name());
+        for (label, line) in database.summary(route.id) {
+            report += &format!("  {label:<8} {line}\n");
+        }
+    }
+    print(&format!("{report}{} is valid\n", source.path.display()));
+    Ok(())
+}
+
+/// Unlike `print!`, it does not panic when nobody reads.
+fn print(text: &str) {
+    _ = std::io::stdout().write_all(text.as_bytes());
+}

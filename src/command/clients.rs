@@ -1,0 +1,79 @@
+//! The connected clients.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use std::task::Waker;
+
+use dashmap::DashMap;
+use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
+
+use crate::clock::Moment;
+use crate::resp::Protocol;
+
+#[derive(Default)]
+pub struct Clients {
+    all: DashMap<u64, Arc<Client>>,
+    last_id: AtomicU64,
+}
+
+pub struct Client {
+    pub id: u64,
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+    pub connected: Moment,
+    pub(super) profile: Mutex<Profile>,
+    is_dismissed: AtomicBool,
+    waker: AtomicWaker,
+}
+
+/// What CLIENT LIST shows of a client.
+#[derive(Default)]
+pub(super) struct Profile {
+    pub name: String,
+    pub library: String,
+    pub library_version: String,
+    pub db: usize,
+    pub protocol: Protocol,
+}
+
+impl Clients {
+    pub fn add(&self, peer: SocketAddr, local: SocketAddr, connected: Moment) -> Arc<Client> {
+        let id = self.last_id.fetch_add(1, Relaxed) + 1;
+        let (profile, is_dismissed, waker) = Default::default();
+        let client = Arc::new(Client { id, peer, local, connected, profile, is_dismissed, waker });
+        self.all.insert(id, client.clone());
+        client
+    }
+
+    pub(super) fn remove(&self, id: u64) {
+        self.all.remove(&id);
+    }
+
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn list(&self) -> Vec<Arc<Client>> {
+        let mut all: Vec<_> = self.all.iter().map(|client| client.clone()).collect();
+        all.sort_by_key(|client| client.id);
+        all
+    }
+}
+
+impl Client {
+    /// Asks the connection to answer what it has received, and close.
+    pub fn dismiss(&self) {
+        self.is_dismissed.store(true, SeqCst);
+        self.waker.wake();
+    }
+
+    pub fn is_dismissed(&self) -> bool {
+        self.is_dismissed.load(SeqCst)
+    }
+
+    pub fn wake_when_dismissed(&self, waker: &Waker) {
+        self.waker.register(waker);
+    }
+}

@@ -1,0 +1,219 @@
+//! Finding the values of a read's keys, wherever they live.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::replies::Blocks;
+use super::session::{Halt, Outcome, Turn};
+use super::table::{Command, Keys, Seen, View};
+use crate::cache::{Cache, Miss};
+use crate::clock::Moment;
+use crate::error::Result;
+use crate::fence::Load;
+use crate::key::Place;
+use crate::local::{Entry, Reader};
+use crate::resp::Args;
+use crate::route::Routed;
+use crate::value::{Found, Layout, Packed, Value};
+
+/// A key's value, held for a reply that cannot be written yet.
+pub enum Held {
+    Entry(Entry),
+    Copy(Packed, Moment),
+    Loading(Arc<Load>),
+}
+
+pub type HeldKeys = SmallVec<[Held; 1]>;
+
+impl Held {
+    pub fn found(&self) -> Found<'_> {
+        match self {
+            Held::Entry(entry) => entry.found(),
+            Held::Copy(value, deadline) => Found { value: value.view(), deadline: *deadline },
+            Held::Loading(_) => unreachable!("loads are awaited first"),
+        }
+    }
+
+    /// For commands on several keys, none of which looks into a hash.
+    fn copy(found: Found) -> Held {
+        let value = match found.value {
+            Value::Nil => Packed::NIL,
+            Value::String(bytes) => Packed::string(bytes.into()),
+            Value::Hash(_) => Packed { layout: Layout::Hash { fields: 0 }, bytes: Vec::new() },
+        };
+        Held::Copy(value, found.deadline)
+    }
+}
+
+/// Brings these keys' entries into the processor's cache. Each loop's loads are independent of one
+/// another, so the processor has many in flight.
+#[inline]
+pub fn prefetch(reader: &Reader, keys: impl Iterator<Item = Routed>) {
+    let mut entries = SmallVec::<[&Entry; 32]>::new();
+    for routed in keys {
+        if let Routed::At(place) = routed {
+            entries.extend(reader.get(place.identity));
+        }
+    }
+    entries.iter().for_each(|entry| entry.prefetch());
+}
+
+pub async fn await_loads(
+    cache: Arc<Cache>,
+    mut keys: HeldKeys,
+    deadline: Moment,
+) -> Result<(HeldKeys, Moment)> {
+    for held in &mut keys {
+        if let Held::Loading(load) = held {
+            *held = Held::Entry(cache.loaded(load, deadline).await?);
+        }
+    }
+    Ok((keys, cache.clock.now()))
+}
+
+impl<'a> Turn<'a> {
+    #[inline]
+    pub fn read(&mut self, command: &Command, view: View, args: Args, first: Routed) -> Outcome {
+        if !self.session.replies.has_only(Blocks::Writes) {
+            return Err(Halt::Wait);
+        }
+        if command.keys != Keys::One {
+            return self.read_many(command, view, args);
+        }
+        let (key, now) = (&args[1], self.now);
+        let show = |found: Found, out: &mut _| view(&Seen { args, found: &[found], now }, out);
+        match first {
+            Routed::At(place) => match self.hit(place, key) {
+                Some(entry) => Ok(show(entry.found(), self.out())?),
+                None => self.gather(view, args, [(key, first)].into_iter()),
+            },
+            Routed::Mistyped(_) => Ok(show(Found::NIL, self.out())?),
+            Routed::Plain => {
+                let (db, out) = (self.session.db, self.session.replies.out());
+                Ok(self.service.plain.read(db, key, now, |found| show(found, out))?)
+            }
+        }
+    }
+
+    #[inline]
+    fn hit(&mut self, place: Place, key: &[u8]) -> Option<&'a Entry> {
+        if !self.session.replies.is_idle() && self.earlier_loads(place).next().is_some() {
+            return None;
+        }
+        let entry = self.service.cache.hit(self.reader, place, key, self.now)?;
+        *if entry.value().exists() { &mut self.value_hits } else { &mut self.null_hits } += 1;
+        Some(entry)
+    }
+
+    /// Reads of one key keep their order, so none may get ahead of these.
+    fn earlier_loads(&self, place: Place) -> impl Iterator<Item = &Arc<Load>> {
+        let loads = self.session.reading.get(&place.identity).into_iter().flatten();
+        loads.filter(|load| load.answered().is_none() && !self.session.replies.is_idle())
+    }
+
+    fn read_many(&mut self, command: &Command, view: View, args: Args) -> Outcome {
+        let (router, db) = (&self.service.cache.router, self.session.db);
+        let keys = command.key_positions(args).filter_map(|position| args.get(position));
+        let keys: Vec<_> = keys.map(|key| (key, router.locate(db, key))).collect();
+        for group in keys.chunks(32) {
+            prefetch(self.reader, group.iter().map(|(_, routed)| *routed));
+        }
+        let counts = (self.value_hits, self.null_hits);
+        let mut found = Vec::with_capacity(keys.len());
+        found.extend(keys.iter().map_while(|&(key, routed)| match routed {
+            Routed::At(place) => self.hit(place, key).map(Entry::found),
+            Routed::Mistyped(_) => Some(Found::NIL),
+            Routed::Plain => None,
+        }));
+        if found.len() == keys.len() {
+            return Ok(view(&Seen { args, found: &found, now: self.now }, self.out())?);
+        }
+        (self.value_hits, self.null_hits) = counts;
+        self.gather(view, args, keys.into_iter())
+    }
+
+    /// The general read: any keys, of which some may have to be loaded.
+    #[inline(never)]
+    fn gather<'k>(
+        &mut self,
+        view: View,
+        args: Args,
+        keys: impl Iterator<Item = (&'k [u8], Routed)> + Clone,
+    ) -> Outcome {
+        let (held, expected_bytes) = self.hold(keys)?;
+        let show = move |args: Args, held: &HeldKeys, now, out: &mut _| {
+            let found: SmallVec<[_; 1]> = held.iter().map(Held::found).collect();
+            view(&Seen { args, found: &found, now }, out)
+        };
+        if !held.iter().any(|it| matches!(it, Held::Loading(_))) {
+            return Ok(show(args, &held, self.now, self.out())?);
+        }
+        let (cache, args) = (self.service.cache.clone(), args.to_owned());
+        let deadline = cache.deadline(self.now);
+        let finish = move |(held, now), out: &mut _| show(args.view(), &held, now, out);
+        self.defer(Blocks::Writes, expected_bytes, await_loads(cache, held, deadline), finish);
+        Ok(())
+    }
+
+    /// Takes hold of each key's value or load, and says about how many bytes they come to.
+    pub fn hold<'k>(
+        &mut self,
+        keys: impl Iterator<Item = (&'k [u8], Routed)> + Clone,
+    ) -> std::result::Result<(HeldKeys, usize), Halt> {
+        let (cache, plain) = (&*self.service.cache, &self.service.plain);
+        let mut held = HeldKeys::new();
+        for (key, routed) in keys.clone() {
+            held.push(Held::Copy(Packed::NIL, Moment::NEVER));
+            let Routed::At(place) = routed else { continue };
+            for load in self.earlier_loads(place) {
+                if !cache.rejoin(load, key, self.now) {
+                    return Err(Halt::Wait);
+                }
+                held.pop();
+                held.push(Held::Loading(load.clone()));
+            }
+        }
+        let (mut bytes, mut has_plain) = (0, false);
+        for ((key, routed), held) in keys.clone().zip(&mut held) {
+            has_plain |= routed == Routed::Plain;
+            let Routed::At(place) = routed else { continue };
+            if !matches!(held, Held::Loading(_)) {
+                *held = self.hit_or_load(place, key);
+            }
+            bytes += match held {
+                Held::Entry(entry) => entry.size(),
+                _ => cache.value_bytes(place.route),
+            };
+        }
+        if has_plain {
+            let (db, now) = (self.session.db, self.now);
+            let is_plain = |(_, routed): &(&[u8], Routed)| *routed == Routed::Plain;
+            plain.atomically(keys.clone().filter(is_plain).map(|(key, _)| key), || {
+                for ((key, _), held) in keys.zip(&mut held).filter(|(key, _)| is_plain(key)) {
+                    *held = plain.read(db, key, now, Held::copy);
+                }
+            });
+        }
+        Ok((held, bytes))
+    }
+
+    fn hit_or_load(&mut self, place: Place, key: &[u8]) -> Held {
+        if let Some(entry) = self.hit(place, key) {
+            return Held::Entry(entry.clone());
+        }
+        let cache = &self.service.cache;
+        match cache.miss(place, key, self.now) {
+            Miss::Absent => {
+                Held::Copy(cache.router.route(place.route).shape.empty(), Moment::NEVER)
+            }
+            Miss::Stored(entry) => Held::Entry(entry),
+            Miss::Loading(load) => {
+                let loads = self.session.reading.entry(place.identity).or_default();
+                loads.retain(|other| other.answered().is_none() && !Arc::ptr_eq(other, &load));
+                loads.push(load.clone());
+                Held::Loading(load)
+            }
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Commands as data: arity, key positions, documentation and meaning.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use super::family::FAMILIES;
+use super::session::{Outcome, Turn};
+use crate::clock::Moment;
+use crate::error::{Error, Result, excerpt};
+use crate::op::Op;
+use crate::resp::{Args, Out};
+use crate::value::Found;
+
+const LONGEST_NAME: usize = 24;
+
+pub struct Command {
+    /// In lower case.
+    pub name: &'static str,
+    /// How many words, the name included; if negative, how many at least.
+    pub arity: i32,
+    pub keys: Keys,
+    pub syntax: &'static str,
+    pub summary: &'static str,
+    pub run: Run,
+    /// It needs no AUTH.
+    pub is_open_to_all: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Keys {
+    None,
+    One,
+    All,
+    /// Each key is followed by its value.
+    Pairs,
+}
+
+#[derive(Clone, Copy)]
+pub enum Run {
+    Read(View),
+    Write(Writing),
+    /// Runs when nothing is pending.
+    Server(fn(&mut Turn, Args) -> Outcome),
+}
+
+/// What a read is given: what each of its keys holds.
+pub struct Seen<'a> {
+    pub args: Args<'a>,
+    pub found: &'a [Found<'a>],
+    pub now: Moment,
+}
+
+/// Writes nothing if it fails.
+pub type View = fn(&Seen, &mut Out) -> Result<()>;
+
+#[derive(Clone, Copy)]
+pub struct Writing {
+    /// The op for the key at this position.
+    pub op: fn(Args, usize, Moment) -> Result<Op>,
+    pub reply: WriteReply,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WriteReply {
+    /// The only op's answer.
+    Own,
+    Ok,
+    Sum,
+}
+
+impl Command {
+    /// `usage` is the name, and then the syntax of the arguments.
+    pub const fn new(usage: &'static str, arity: i32, summary: &'static str, run: Run) -> Command {
+        let mut end = 0;
+        while end < usage.len() && usage.as_bytes()[end] != b' ' {
+            end += 1;
+        }
+        let (name, syntax) = usage.split_at(end);
+        let keys = if matches!(run, Run::Server(_)) { Keys::None } else { Keys::One };
+        Command {
+            name,
+            arity,
+            keys,
+            syntax: syntax.trim_ascii(),
+            summary,
+            run,
+            is_open_to_all: false,
+        }
+    }
+
+    pub const fn keys(self, keys: Keys) -> Command {
+        Command { keys, ..self }
+    }
+
+    pub const fn open_to_all(self) -> Command {
+        Command { is_open_to_all: true, ..self }
+    }
+
+    #[inline]
+    pub fn check_arity(&self, args: Args) -> Result<()> {
+        let (count, arity) = (args.count(), self.arity.unsigned_abs() as usize);
+        let fits = count == arity || self.arity < 0 && count > arity;
+        if fits { Ok(()) } else { Err(wrong_arity(self.name)) }
+    }
+
+    #[inline]
+    pub fn first_key<'a>(&self, args: Args<'a>) -> Option<&'a [u8]> {
+        args.get(1).filter(|_| self.keys != Keys::None)
+    }
+
+    pub fn key_positions(
+        &self,
+        args: Args,
+    ) -> impl ExactSizeIterator<Item = usize> + Clone + use<> {
+        let (end, step) = match self.keys {
+            Keys::None => (1, 1),
+            Keys::One => (2, 1),
+            Keys::All => (args.count(), 1),
+            Keys::Pairs => (args.count(), 2),
+        };
+        (1..end).step_by(step)
+    }
+}
+
+pub const fn write(op: fn(Args, usize, Moment) -> Result<Op>) -> Run {
+    Run::Write(Writing { op, reply: WriteReply::Own })
+}
+
+pub fn all() -> impl Iterator<Item = (&'static str, &'static Command)> {
+    FAMILIES
+        .iter()
+        .flat_map(|(group, commands)| commands.iter().map(move |command| (*group, command)))
+}
+
+#[inline]
+pub fn find(args: Args) -> Option<&'static Command> {
+    type ByName = HashMap<&'static [u8], &'static Command, foldhash::fast::RandomState>;
+    static BY_NAME: LazyLock<ByName> =
+        LazyLock::new(|| all().map(|(_, it)| (it.name.as_bytes(), it)).collect());
+    let name = &args[0];
+    if let [b'G' | b'g', b'E' | b'e', b'T' | b't'] = name {
+        return Some(super::family::GET);
+    }
+    // With no option it sets no expiry, which a route may refuse.
+    if args.count() == 2 && args.is(0, "getex") {
+        return Some(super::family::GET);
+    }
+    let mut lower = [0; LONGEST_NAME];
+    let lower = lower.get_mut(..name.len())?;
+    lower.iter_mut().zip(name).for_each(|(lower, byte)| *lower = byte.to_ascii_lowercase());
+    BY_NAME.get(&*lower).copied()
+}
+
+pub fn wrong_arity(name: &str) -> Error {
+    Error::request(format_args!("wrong number of arguments for '{name}' command"))
+}
+
+pub fn unknown_command(args: Args) -> Error {
+    let mut shown = String::new();
+    for word in args.from(1) {
+        let Some(room @ 1..) = 128usize.checked_sub(shown.len()) else { break };
+        shown += &format!("'{}' ", excerpt(&word[..word.len().min(room)]));
+    }
+    Error::request(format_args!(
+        "unknown command '{}', with args beginning with: {shown}",
+        excerpt(&args[0])
+    ))
+}
+
+pub fn unknown_subcommand(args: Args) -> Error {
+    let (command, word) = (excerpt(&args[0]).to_uppercase(), excerpt(&args[1]));
+    Error::request(format_args!("unknown subcommand '{word}'. Try {command} HELP."))
+}
+
+/// The subcommand, in lower case.
+pub fn subcommand(args: Args) -> String {
+    excerpt(args.get(1).unwrap_or_default()).to_lowercase()
+}

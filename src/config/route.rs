@@ -1,0 +1,171 @@
+//! One `[[route]]` as it was written.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{Problem, units};
+
+type Text = Spanned<String>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RouteConfig {
+    pub key: Text,
+    #[serde(default, deserialize_with = "units::within::<0, 15, _>")]
+    pub db: usize,
+
+    pub table: Option<Text>,
+    pub columns: Option<Spanned<Vec<Text>>>,
+    pub writes: Option<Spanned<Writes>>,
+    pub inserts: Option<Spanned<bool>>,
+    pub deletes: Option<Spanned<bool>>,
+
+    pub read: Option<Text>,
+    pub write: Option<Text>,
+    pub delete: Option<Text>,
+    pub incr: Option<Text>,
+    pub keys: Option<Text>,
+
+    pub depends: Option<BTreeMap<Text, Spanned<Depends>>>,
+    pub format: Option<Spanned<Format>>,
+    #[serde(default)]
+    pub json: Vec<Text>,
+    #[serde(default = "default_ttl", deserialize_with = "units::lifetime")]
+    pub ttl: Duration,
+    #[serde(default = "default_jitter", deserialize_with = "units::fraction")]
+    pub jitter: f64,
+    #[serde(default = "default_null_ttl", deserialize_with = "units::lifetime")]
+    pub null_ttl: Duration,
+    #[serde(default)]
+    pub bloom: bool,
+    pub min: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Value,
+    Json,
+    Hash,
+    Rows,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Writes {
+    None,
+    Through,
+    Behind,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a key, a list of keys, or \"ttl\"")]
+pub enum Depends {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Depends {
+    /// The keys that a changed row affects: none where the table is left to expiry.
+    pub fn templates(&self) -> &[String] {
+        match self {
+            Depends::One(word) if word == "ttl" => &[],
+            Depends::One(template) => std::slice::from_ref(template),
+            Depends::Many(templates) => templates,
+        }
+    }
+}
+
+fn default_ttl() -> Duration {
+    Duration::from_secs(300)
+}
+
+fn default_jitter() -> f64 {
+    0.1
+}
+
+fn default_null_ttl() -> Duration {
+    Duration::from_secs(30)
+}
+
+fn is_on(flag: Option<&Spanned<bool>>) -> bool {
+    flag.is_some_and(|flag| *flag.get_ref())
+}
+
+impl RouteConfig {
+    pub fn writes_through(&self) -> bool {
+        self.writes.as_ref().is_some_and(|writes| *writes.get_ref() == Writes::Through)
+    }
+
+    pub fn inserts_rows(&self) -> bool {
+        is_on(self.inserts.as_ref())
+    }
+
+    pub fn deletes_rows(&self) -> bool {
+        is_on(self.deletes.as_ref()) || self.delete.is_some()
+    }
+
+    pub(super) fn validate(&self) -> Result<(), Problem> {
+        if let Some(writes) = self.writes.as_ref().filter(|w| *w.get_ref() == Writes::Behind) {
+            return Err(Problem::at(writes, "`writes = \"behind\"` is not supported yet"));
+        }
+        match (&self.table, &self.read) {
+            (Some(_), None) => self.validate_table_route(),
+            (None, Some(_)) => self.validate_sql_route(),
+            (Some(_), Some(read)) => {
+                Err(Problem::at(read, "a route has `table` or `read`, not both"))
+            }
+            (None, None) => Err(Problem::at(&self.key, "a route needs `table` or `read`")),
+        }
+    }
+
+    fn validate_table_route(&self) -> Result<(), Problem> {
+        for (name, sql) in [("write", &self.write), ("delete", &self.delete), ("incr", &self.incr)]
+        {
+            if let Some(sql) = sql {
+                let message = format!("`{name}` belongs to a route with `read`, not `table`");
+                return Err(Problem::at(sql, message));
+            }
+        }
+        match (&self.inserts, &self.columns) {
+            (Some(inserts), _) if *inserts.get_ref() && !self.writes_through() => {
+                Err(Problem::at(inserts, "`inserts` needs `writes = \"through\"`"))
+            }
+            (_, Some(columns)) if columns.get_ref().is_empty() => {
+                Err(Problem::at(columns, "`columns` is empty: leave it out to take them all"))
+            }
+            _ => self.validate_keys(),
+        }
+    }
+
+    fn validate_sql_route(&self) -> Result<(), Problem> {
+        let has_statement = self.write.is_some() || self.incr.is_some() || self.delete.is_some();
+        // `writes` may stay where it only repeats what the statements say.
+        let contradicts = self.writes.as_ref().filter(|_| self.writes_through() != has_statement);
+        for (span, message) in [
+            (self.columns.as_ref().map(Spanned::span), "`columns` belongs to a route with `table`"),
+            (contradicts.map(Spanned::span), "a route with `read` writes if it has a `write`"),
+            (self.inserts.as_ref().map(Spanned::span), "a route with `read` inserts by `write`"),
+            (self.deletes.as_ref().map(Spanned::span), "a route with `read` deletes by `delete`"),
+        ] {
+            if let Some(span) = span {
+                return Err(Problem { span, message: message.into() });
+            }
+        }
+        if self.bloom && self.keys.is_none() {
+            let advice = "`bloom` on a route with `read` needs `keys`, a query that lists them all";
+            return Err(Problem::at(&self.key, advice));
+        }
+        self.validate_keys()
+    }
+
+    fn validate_keys(&self) -> Result<(), Problem> {
+        match &self.keys {
+            Some(keys) if !self.bloom => Err(Problem::at(keys, "`keys` needs `bloom = true`")),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Passes over the parsed TOML, before it becomes typed settings.
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::Problem;
+
+/// Names that the configuration format reserves for features that Forebay lacks, by table.
+/// The value beside a name, if any, asks for what Forebay does anyway, and is accepted.
+const UNSUPPORTED: &[(&str, &str, Option<&str>)] = &[
+    ("", "redis", None),
+    ("", "admin", None),
+    ("", "tls", None),
+    ("", "user", None),
+    ("database", "changes", Some("\"off\"")),
+    ("database", "changes_url", None),
+    ("database", "max_lag", None),
+    ("cache", "audit", Some("0")),
+    ("cache", "plain_eviction", Some("\"noeviction\"")),
+    ("limits", "misses_per_client", Some("0")),
+    ("route", "aside", Some("false")),
+    ("route", "claims", None),
+    ("route", "consistency", Some("\"strong\"")),
+    ("route", "expires", None),
+    ("route", "refresh", Some("false")),
+    ("route", "settle", None),
+    ("route", "stale_if_error", Some("\"0s\"")),
+    ("route", "warm", Some("false")),
+];
+
+const DEFAULTABLE: &[&str] = &["format", "ttl", "jitter", "null_ttl", "bloom", "min", "incr", "db"];
+
+pub(super) fn parse<'a>(
+    text: &'a str,
+    environment: &dyn Fn(&str) -> Option<String>,
+) -> Result<Spanned<DeTable<'a>>, Problem> {
+    let mut tree = DeTable::parse(text)?;
+    let root = tree.get_mut();
+    root.iter_mut().try_for_each(|(_, value)| expand(value, environment))?;
+    refuse_unsupported("", root)?;
+    apply_defaults(root)?;
+    Ok(tree)
+}
+
+fn expand(
+    value: &mut Spanned<DeValue>,
+    environment: &dyn Fn(&str) -> Option<String>,
+) -> Result<(), Problem> {
+    let span = value.span();
+    match value.get_mut() {
+        DeValue::Table(table) => table.iter_mut().try_for_each(|(_, v)| expand(v, environment)),
+        DeValue::Array(items) => items.iter_mut().try_for_each(|v| expand(v, environment)),
+        DeValue::String(text) => {
+            let expanded = expand_text(text, environment).map_err(|name| Problem {
+                span,
+                message: format!("the environment variable {name} is not set"),
+            })?;
+            *text = expanded.into();
+            Ok(())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn expand_text(text: &str, environment: &dyn Fn(&str) -> Option<String>) -> Result<String, String> {
+    let is_name = |name: &str| {
+        !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    };
+    let mut pieces = text.split("${");
+    let mut expanded = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        match piece.split_once('}').filter(|(name, _)| is_name(name)) {
+            Some((name, rest)) => expanded += &(environment(name).ok_or(name)? + rest),
+            None => expanded += &format!("${{{piece}"),
+        }
+    }
+    Ok(expanded)
+}
+
+fn tables_in<'t, 'a>(value: &'t mut Spanned<DeValue<'a>>) -> Vec<&'t mut DeTable<'a>> {
+    match value.get_mut() {
+        DeValue::Table(table) => vec![table],
+        DeValue::Array(items) => items.iter_mut().flat_map(tables_in).collect(),
+        _ => Vec::new(),
+    }
+}
+
+fn refuse_unsupported(section: &str, table: &mut DeTable) -> Result<(), Problem> {
+    for (_, name, accepted) in UNSUPPORTED.iter().filter(|row| row.0 == section) {
+        let Some((key, value)) = table.remove_entry(*name) else { continue };
+        let written = match value.get_ref() {
+            DeValue::String(text) => format!("{text:?}"),
+            DeValue::Integer(number) => number.to_string(),
+            DeValue::Boolean(flag) => flag.to_string(),
+            other => other.type_str().to_owned(),
+        };
+        if *accepted != Some(&written) {
+            let only = accepted.map(|value| format!(", except as {value}")).unwrap_or_default();
+            return Err(Problem::at(&key, format!("`{name}` is not supported yet{only}")));
+        }
+    }
+    for (name, value) in table.iter_mut().filter(|_| section.is_empty()) {
+        let section = if name.get_ref() == "defaults" { "route" } else { name.get_ref() };
+        tables_in(value).into_iter().try_for_each(|table| refuse_unsupported(section, table))?;
+    }
+    Ok(())
+}
+
+fn apply_defaults(root: &mut DeTable) -> Result<(), Problem> {
+    let Some(defaults) = root.remove("defaults") else { return Ok(()) };
+    let settings = (defaults.get_ref().as_table())
+        .ok_or_else(|| Problem::at(&defaults, "`defaults` must be a table: write [defaults]"))?;
+    for (name, value) in settings {
+        if !DEFAULTABLE.contains(&name.get_ref().as_ref()) {
+            let known = DEFAULTABLE.join("`, `");
+            let message = format!("unknown setting `{name}` in [defaults], which takes `{known}`");
+            return Err(Problem::at(name, message));
+        }
+        for route in root.get_mut("route").map(tables_in).unwrap_or_default() {
+            route.entry(name.clone()).or_insert_with(|| value.clone());
+        }
+    }
+    Ok(())
+}

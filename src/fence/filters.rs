@@ -1,0 +1,81 @@
+//! When a bloom filter may say "absent".
+//!
+//! A filter holds the keys that its scan saw, those fenced when the scan began, and every key
+//! fenced since. It is stamped like an entry, so a route fence or its deadline discards it.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+use super::Fences;
+use crate::clock::Moment;
+use crate::key::{Identity, Place, RouteId};
+use crate::local::{Filter, Stamp};
+
+#[derive(Default)]
+pub(super) struct FilterSlot(RwLock<Filters>);
+
+#[derive(Default)]
+struct Filters {
+    serving: Option<(Arc<Filter>, Stamp)>,
+    building: Option<Arc<Filter>>,
+}
+
+/// A filter that is being built. A route has one at a time.
+pub struct Scan {
+    route: RouteId,
+    filter: Arc<Filter>,
+    stamp: Stamp,
+}
+
+impl FilterSlot {
+    pub fn add(&self, identity: Identity) {
+        let filters = self.0.read();
+        let serving = filters.serving.iter().map(|(filter, _)| filter);
+        serving.chain(&filters.building).for_each(|filter| filter.add(identity));
+    }
+}
+
+impl Scan {
+    pub fn add(&self, identity: Identity) {
+        self.filter.add(identity);
+    }
+}
+
+impl Fences {
+    /// Call before the scan's query is sent.
+    pub fn begin_scan(&self, route: RouteId, expected_keys: usize, deadline: Moment) -> Scan {
+        let stamp = Stamp { deadline, generation: self.gate(route, false).generation() };
+        let filter = Arc::new(Filter::for_keys(expected_keys));
+        // `raise` counts its fence and then looks for filters; here it is the other way round.
+        // So a write that commits too late for the scan is seen by one side at least.
+        self.routes[route.index()].filter.0.write().building = Some(filter.clone());
+        let fenced = self.slots.iter().filter(|slot| slot.route == route && slot.fences > 0);
+        fenced.for_each(|slot| filter.add(*slot.key()));
+        Scan { route, filter, stamp }
+    }
+
+    pub fn end_scan(&self, scan: Scan, is_complete: bool) {
+        let mut filters = self.routes[scan.route.index()].filter.0.write();
+        filters.building = None;
+        if is_complete {
+            filters.serving = Some((scan.filter, scan.stamp));
+        }
+    }
+
+    fn with_filter(&self, route: RouteId, now: Moment, test: impl Fn(&Filter) -> bool) -> bool {
+        let filters = self.routes[route.index()].filter.0.read();
+        (filters.serving.as_ref()).is_some_and(|(filter, stamp)| {
+            test(filter) && self.gate(route, false).admits(*stamp, now)
+        })
+    }
+
+    pub fn is_known_absent(&self, place: Place, now: Moment) -> bool {
+        !place.irregular && self.with_filter(place.route, now, |it| !it.may_hold(place.identity))
+    }
+
+    /// Whether the route has a filter with room left that will still serve at `moment`.
+    pub fn has_filter_at(&self, route: RouteId, moment: Moment) -> bool {
+        self.with_filter(route, moment, |filter| !filter.is_full())
+    }
+}

@@ -1,0 +1,54 @@
+//! The fence over a whole route.
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use crate::clock::Moment;
+use crate::local::Stamp;
+
+/// The low bits of a generation count the open fences, and the rest count every raise and lower.
+/// One word, so that nobody sees one change without the other.
+const FENCE_BITS: u32 = 20;
+const STEP: u64 = 1 << FENCE_BITS;
+
+pub(super) struct Gate {
+    generation: AtomicU64,
+    serve_until: AtomicU64,
+}
+
+impl Default for Gate {
+    fn default() -> Gate {
+        Gate { generation: AtomicU64::new(0), serve_until: AtomicU64::new(Moment::NEVER.0) }
+    }
+}
+
+impl Gate {
+    pub fn raise(&self) {
+        self.generation.fetch_add(STEP + 1, SeqCst);
+    }
+
+    pub fn lower(&self) {
+        self.generation.fetch_add(STEP - 1, SeqCst);
+    }
+
+    pub fn serve_until(&self, moment: Moment) {
+        self.serve_until.store(moment.0, SeqCst);
+    }
+
+    #[inline]
+    pub fn generation(&self) -> u64 {
+        self.generation.load(SeqCst)
+    }
+
+    /// Whether no fence stood at `generation`, and none has since.
+    #[inline]
+    pub fn is_open(&self, generation: u64, now: Moment) -> bool {
+        generation.is_multiple_of(STEP)
+            && now.0 < self.serve_until.load(SeqCst)
+            && generation == self.generation()
+    }
+
+    #[inline]
+    pub fn admits(&self, stamp: Stamp, now: Moment) -> bool {
+        now < stamp.deadline && self.is_open(stamp.generation, now)
+    }
+}

@@ -1,0 +1,261 @@
+//! Fences: why no read is stale.
+//!
+//! A writer raises a fence over what it changed, commits, and lowers it. The rules:
+//!
+//! 1. A fenced key has no entry, and none is stored for it.
+//! 2. A reader of a fenced key shares only a query that has yet to start.
+//! 3. Lowering voids the loads that are running. Their waiters get the answer, since they asked
+//!    before the write was acknowledged, but nobody joins them and they are not stored.
+//! 4. A load checks and stores under the key's lock.
+//! 5. Fences are counted and have owners. Only [`Fences::lower`] takes one down, never `Drop`:
+//!    a writer that dies leaves its keys uncached, not stale.
+//!
+//! Keys are fenced in a map of slots, whole routes in their [`Gate`]. Nothing here waits for I/O.
+
+mod filters;
+mod gate;
+mod load;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use dashmap::DashMap;
+use dashmap::mapref::entry::Entry as MapEntry;
+use smallvec::SmallVec;
+
+use filters::FilterSlot;
+pub use filters::Scan;
+use gate::Gate;
+pub use load::Load;
+
+use crate::clock::Moment;
+use crate::error::Result;
+use crate::key::{ByIdentity, Identity, Key, Place, RouteId, Scope};
+use crate::local::{Entry, Stamp, Tier};
+use crate::value::Packed;
+
+/// Whoever raised a set of fences.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Owner(u64);
+
+pub struct Fences {
+    tier: Tier,
+    routes: Vec<RouteFences>,
+    /// Only keys that are fenced or being loaded have a slot.
+    slots: DashMap<Identity, Slot, ByIdentity>,
+    raised: DashMap<Owner, Vec<Scope>>,
+    owners: AtomicU64,
+    #[cfg(test)]
+    before_store: std::sync::OnceLock<fn(&Fences)>,
+}
+
+#[derive(Default)]
+struct RouteFences {
+    /// For regular and for irregular keys.
+    gates: [Gate; 2],
+    filter: FilterSlot,
+}
+
+struct Slot {
+    route: RouteId,
+    fences: u32,
+    loads: SmallVec<[Tracked; 1]>,
+}
+
+struct Tracked {
+    load: Arc<Load>,
+    void: bool,
+}
+
+pub enum Joined {
+    /// Another load stored it since the reader looked.
+    Stored(Entry),
+    Shared(Arc<Load>),
+    /// The caller must see it run and [`Fences::finish`] it.
+    Started(Arc<Load>),
+}
+
+impl Fences {
+    pub fn new(tier: Tier, routes: usize) -> Fences {
+        Fences {
+            tier,
+            routes: (0..routes).map(|_| RouteFences::default()).collect(),
+            slots: DashMap::default(),
+            raised: DashMap::new(),
+            owners: AtomicU64::new(0),
+            #[cfg(test)]
+            before_store: Default::default(),
+        }
+    }
+
+    #[inline]
+    pub fn tier(&self) -> &Tier {
+        &self.tier
+    }
+
+    #[inline]
+    fn gate(&self, route: RouteId, irregular: bool) -> &Gate {
+        &self.routes[route.index()].gates[usize::from(irregular)]
+    }
+
+    fn gates(&self, scope: Scope) -> &[Gate] {
+        match scope {
+            Scope::Key(_) => &[],
+            Scope::Irregular(route) => &self.routes[route.index()].gates[1..],
+            Scope::Route(route) => &self.routes[route.index()].gates,
+        }
+    }
+
+    #[inline]
+    pub fn is_live(&self, entry: &Entry, now: Moment) -> bool {
+        self.gate(entry.route(), entry.is_irregular()).admits(entry.stamp(), now)
+    }
+
+    /// The one test that a hit passes.
+    #[inline]
+    pub fn serves(&self, entry: &Entry, place: Place, text: &[u8], now: Moment) -> bool {
+        entry.route() == place.route && entry.key() == text && self.is_live(entry, now)
+    }
+
+    /// After `moment`, every key of the route counts as fenced. For leases and heartbeats.
+    pub fn serve_until(&self, route: RouteId, moment: Moment) {
+        self.gates(Scope::Route(route)).iter().for_each(|gate| gate.serve_until(moment));
+    }
+
+    pub fn new_owner(&self) -> Owner {
+        Owner(self.owners.fetch_add(1, Relaxed))
+    }
+
+    pub fn raise(&self, owner: Owner, scopes: &[Scope]) {
+        for &scope in scopes {
+            self.gates(scope).iter().for_each(Gate::raise);
+            let Scope::Key(place) = scope else { continue };
+            let mut slot = self.slots.entry(place.identity).or_insert_with(|| Slot::new(place));
+            slot.fences += 1;
+            let entry = self.tier.take(place.identity);
+            drop(slot);
+            self.routes[place.route.index()].filter.add(place.identity);
+            entry.inspect(|_| self.tier.forget(place.identity));
+        }
+        self.raised.entry(owner).or_default().extend(scopes);
+    }
+
+    /// Lowering twice does nothing.
+    pub fn lower(&self, owner: Owner) {
+        for scope in self.raised.remove(&owner).into_iter().flat_map(|(_, scopes)| scopes) {
+            self.gates(scope).iter().for_each(Gate::lower);
+            let Scope::Key(place) = scope else { continue };
+            self.slots.remove_if_mut(&place.identity, |_, slot| {
+                slot.fences -= 1;
+                slot.loads.iter_mut().for_each(|it| it.void |= it.load.generation().is_some());
+                slot.is_idle()
+            });
+        }
+    }
+
+    /// Drops what is cached and what is being loaded.
+    pub fn evict(&self, scopes: &[Scope]) {
+        let owner = self.new_owner();
+        self.raise(owner, scopes);
+        self.lower(owner);
+    }
+
+    pub fn open_count(&self) -> usize {
+        self.raised.len()
+    }
+
+    /// For a reader that missed at `now` and will wait until `deadline`.
+    pub fn join(&self, place: Place, text: &[u8], now: Moment, deadline: Moment) -> Joined {
+        let slot = self.slots.entry(place.identity);
+        let reader = self.tier.reader();
+        if let Some(entry) = reader.get(place.identity).filter(|e| self.serves(e, place, text, now))
+        {
+            return Joined::Stored(entry.clone());
+        }
+        let mut slot = slot.or_insert_with(|| Slot::new(place));
+        if let Some(load) = self.shareable(&slot, place, text, now).next() {
+            load.extend_deadline(deadline);
+            return Joined::Shared(load.clone());
+        }
+        let load = Arc::new(Load::new(Key { place, text: text.into() }, deadline));
+        slot.loads.push(Tracked { load: load.clone(), void: false });
+        Joined::Started(load)
+    }
+
+    /// Joins `load` and no other, if a reader of `text` that arrives now may.
+    pub fn rejoin(&self, load: &Arc<Load>, text: &[u8], now: Moment, deadline: Moment) -> bool {
+        let place = load.key.place;
+        let Some(slot) = self.slots.get(&place.identity) else { return false };
+        let shared = self.shareable(&slot, place, text, now).find(|it| Arc::ptr_eq(it, load));
+        shared.inspect(|load| load.extend_deadline(deadline)).is_some()
+    }
+
+    fn shareable<'s>(
+        &'s self,
+        slot: &'s Slot,
+        place: Place,
+        text: &'s [u8],
+        now: Moment,
+    ) -> impl Iterator<Item = &'s Arc<Load>> {
+        let may_share = move |it: &&Tracked| {
+            let is_fresh = |generation| self.is_undisturbed(slot, it, generation, now);
+            it.load.key.place == place
+                && *it.load.key.text == *text
+                && it.load.generation().is_none_or(is_fresh)
+        };
+        slot.loads.iter().filter(may_share).map(|it| &it.load)
+    }
+
+    /// Whether no fence has stood over a running load's key since its query started.
+    fn is_undisturbed(&self, slot: &Slot, tracked: &Tracked, generation: u64, now: Moment) -> bool {
+        let Place { route, irregular, .. } = tracked.load.key.place;
+        slot.fences == 0 && !tracked.void && self.gate(route, irregular).is_open(generation, now)
+    }
+
+    /// Call just before the load's query is sent.
+    pub fn start(&self, load: &Load) {
+        load.start(self.gate(load.key.place.route, load.key.place.irregular).generation());
+    }
+
+    /// Stores the answer, with its deadline, if the rules allow, and hands it to the waiters.
+    pub fn finish(&self, load: &Arc<Load>, answer: Result<(Packed, Moment)>, now: Moment) {
+        let generation = load.generation().unwrap_or_default();
+        let answer = answer.map(|(value, deadline)| {
+            self.tier.entry(&load.key, Stamp { deadline, generation }, &value)
+        });
+        let (identity, mut stored) = (load.key.place.identity, None);
+        if let MapEntry::Occupied(mut locked) = self.slots.entry(identity)
+            && let slot = locked.get_mut()
+            && let Some(index) = slot.loads.iter().position(|it| Arc::ptr_eq(&it.load, load))
+        {
+            let tracked = slot.loads.swap_remove(index);
+            if let Ok(entry) = &answer
+                && now < entry.stamp().deadline
+                && self.is_undisturbed(slot, &tracked, generation, now)
+            {
+                #[cfg(test)]
+                self.before_store.get().inspect(|hook| hook(self));
+                self.tier.put(identity, entry);
+                stored = Some(entry);
+            }
+            if slot.is_idle() {
+                locked.remove();
+            }
+        }
+        stored.inspect(|entry| self.tier.admit(identity, entry));
+        load.answer(answer);
+    }
+}
+
+impl Slot {
+    fn new(place: Place) -> Slot {
+        Slot { route: place.route, fences: 0, loads: SmallVec::new() }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.fences == 0 && self.loads.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,35 @@
+//! Reclaiming what has expired and is never read again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::cache::Cache;
+use crate::clock::Clock;
+use crate::plain::Keyspace;
+
+const TIER_PERIOD: Duration = Duration::from_secs(1);
+/// A large tier is swept less often, so that sweeping takes at most this part of one core.
+const TIER_TIME_SHARE: u32 = 200;
+const PLAIN_PERIOD: Duration = Duration::from_millis(100);
+
+pub async fn sweep_tier(cache: Arc<Cache>) {
+    let mut period = TIER_PERIOD;
+    loop {
+        sleep(period).await;
+        let (fences, now, started) = (cache.fences.clone(), cache.clock.now(), Instant::now());
+        let sweep = move || fences.tier().sweep(|entry| !fences.is_live(entry, now));
+        _ = tokio::task::spawn_blocking(sweep).await;
+        period = TIER_PERIOD.max(started.elapsed() * TIER_TIME_SHARE).min(TIER_PERIOD * 60);
+    }
+}
+
+pub async fn sweep_plain_keys(keyspace: Arc<Keyspace>, clock: Clock) {
+    loop {
+        sleep(PLAIN_PERIOD).await;
+        while keyspace.sweep(clock.now()) {
+            tokio::task::yield_now().await;
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! Forebay is a Redis endpoint in front of a SQL database.
+//!
+//! A module imports only from the rows below its own; `tests/layers.rs` reads this table.
+//!
+//! | modules | job |
+//! |---|---|
+//! | [`cli`] | subcommands and signals; wires everything together |
+//! | [`server`] | sockets and back-pressure |
+//! | [`command`] | what each Redis command means, and the order of replies |
+//! | [`jobs`] | background work: filter builds and expiry sweeps |
+//! | [`cache`] | the steps of a read and of a write |
+//! | [`plain`] | keys that no route matches |
+//! | [`fence`] | fences and loads in flight |
+//! | [`local`], [`sql`] | the in-memory tier and its filters; the databases |
+//! | [`route`] | patterns, column types, and the keys that a changed row affects |
+//! | [`resp`], [`config`] | bytes to commands and replies; a file to settings |
+//! | [`op`] | what a write does to a value |
+//! | [`key`], [`value`] | the nouns that all layers share |
+//! | [`clock`], [`error`], [`glob`], [`stats`] | small tools |
+
+pub mod cache;
+pub mod cli;
+pub mod clock;
+pub mod command;
+pub mod config;
+pub mod error;
+pub mod fence;
+pub mod glob;
+pub mod jobs;
+pub mod key;
+pub mod local;
+pub mod op;
+pub mod plain;
+pub mod resp;
+pub mod route;
+pub mod server;
+pub mod sql;
+pub mod stats;
+pub mod value;

@@ -1,0 +1,114 @@
+//! One loaded key: its exact text, its value and its stamp, in a single allocation.
+
+use std::hint::black_box;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+
+use smallvec::SmallVec;
+use triomphe::ThinArc;
+
+use crate::clock::Moment;
+use crate::key::{Key, RouteId};
+use crate::value::{Found, Layout, Packed, Value};
+
+const CACHE_LINE_BYTES: usize = 64;
+
+/// What decides whether an entry may still be served.
+#[derive(Clone, Copy, Debug)]
+pub struct Stamp {
+    pub deadline: Moment,
+    pub generation: u64,
+}
+
+struct Header {
+    deadline: AtomicU64,
+    generation: u64,
+    key_bytes: u32,
+    serial: u32,
+    layout: Layout,
+    route: RouteId,
+    irregular: bool,
+    hit_period: AtomicU8,
+}
+
+#[derive(Clone)]
+pub struct Entry(ThinArc<Header, u8>);
+
+impl Entry {
+    pub(super) fn new(key: &Key, stamp: Stamp, serial: u32, value: &Packed) -> Entry {
+        let header = Header {
+            deadline: AtomicU64::new(stamp.deadline.0),
+            generation: stamp.generation,
+            key_bytes: key.text.len() as u32,
+            serial,
+            layout: value.layout,
+            route: key.place.route,
+            irregular: key.place.irregular,
+            hit_period: AtomicU8::new(0),
+        };
+        let mut bytes = SmallVec::<[u8; 512]>::with_capacity(key.text.len() + value.bytes.len());
+        bytes.extend_from_slice(&key.text);
+        bytes.extend_from_slice(&value.bytes);
+        Entry(ThinArc::from_header_and_slice(header, &bytes))
+    }
+
+    #[inline]
+    fn header(&self) -> &Header {
+        &self.0.header.header
+    }
+
+    #[inline]
+    pub fn key(&self) -> &[u8] {
+        &self.0.slice[..self.header().key_bytes as usize]
+    }
+
+    #[inline]
+    pub fn value(&self) -> Value<'_> {
+        self.header().layout.view(&self.0.slice[self.header().key_bytes as usize..])
+    }
+
+    #[inline]
+    pub fn found(&self) -> Found<'_> {
+        Found { value: self.value(), deadline: self.stamp().deadline }
+    }
+
+    #[inline]
+    pub fn stamp(&self) -> Stamp {
+        let deadline = Moment(self.header().deadline.load(Relaxed));
+        Stamp { deadline, generation: self.header().generation }
+    }
+
+    #[inline]
+    pub fn route(&self) -> RouteId {
+        self.header().route
+    }
+
+    #[inline]
+    pub fn is_irregular(&self) -> bool {
+        self.header().irregular
+    }
+
+    pub fn expire_by(&self, deadline: Moment) {
+        self.header().deadline.fetch_min(deadline.0, Relaxed);
+    }
+
+    /// Starts fetching the entry from memory, so that a group of lookups waits only once.
+    #[inline]
+    pub fn prefetch(&self) {
+        let bytes = &self.0.slice;
+        black_box((bytes.get(CACHE_LINE_BYTES / 2).copied(), bytes.last().copied()));
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.slice.len()
+    }
+
+    pub(super) fn serial(&self) -> u32 {
+        self.header().serial
+    }
+
+    #[inline]
+    pub(super) fn is_first_hit_in(&self, period: u8) -> bool {
+        let last = &self.header().hit_period;
+        last.load(Relaxed) != period && last.swap(period, Relaxed) != period
+    }
+}

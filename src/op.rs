@@ -1,0 +1,208 @@
+//! What a write does to a value. The plain keyspace and the database both ask [`Op::decide`],
+//! under their own lock, so a command's meaning is written once.
+
+use std::collections::HashSet;
+
+use bytes::Bytes;
+
+use crate::clock::Moment;
+use crate::error::{Error, Result};
+use crate::value::{Found, Value, parse_integer};
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// A `deadline` of `None` keeps the key's.
+    Set {
+        value: Bytes,
+        when: When,
+        reply: SetReply,
+        deadline: Option<Moment>,
+    },
+    Increment {
+        field: Option<Bytes>,
+        delta: i64,
+    },
+    SetFields {
+        fields: Vec<(Bytes, Bytes)>,
+        only_new: bool,
+    },
+    DeleteFields(Vec<Bytes>),
+    Delete,
+    /// [`Moment::NEVER`] makes the key last.
+    Expire {
+        deadline: Moment,
+        only_if: Conditions,
+        replies_value: bool,
+    },
+}
+
+/// EXPIRE's NX, XX, GT and LT.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conditions {
+    pub lasting: bool,
+    pub expiring: bool,
+    pub later: bool,
+    pub sooner: bool,
+}
+
+pub struct Decision {
+    pub edit: Edit,
+    /// The key's new deadline, if it gets one.
+    pub deadline: Option<Moment>,
+    pub answer: Answer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum When {
+    Always,
+    Absent,
+    Present,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SetReply {
+    OkOrNil,
+    OneOrZero,
+    OldValue,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Edit {
+    Keep,
+    Put(Bytes),
+    /// `None` removes the field. Of two edits to one field the later wins.
+    Fields(Vec<(Bytes, Option<Bytes>)>),
+    Remove,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Ok,
+    Nil,
+    Integer(i64),
+    Bulk(Bytes),
+}
+
+impl Op {
+    pub fn put(value: Bytes) -> Op {
+        Op::Set {
+            value,
+            when: When::Always,
+            reply: SetReply::OkOrNil,
+            deadline: Some(Moment::NEVER),
+        }
+    }
+
+    pub fn is_for_hash(&self) -> bool {
+        matches!(
+            self,
+            Op::Increment { field: Some(_), .. } | Op::SetFields { .. } | Op::DeleteFields(_)
+        )
+    }
+
+    pub fn may_grow(&self) -> bool {
+        !matches!(self, Op::Delete | Op::DeleteFields(_) | Op::Expire { .. })
+    }
+
+    pub fn sets_expiry(&self) -> bool {
+        matches!(self, Op::Expire { .. })
+            || matches!(self, Op::Set { deadline: Some(deadline), .. } if *deadline != Moment::NEVER)
+    }
+
+    /// Whether the edit and the answer are the same whatever the key holds.
+    pub fn is_blind(&self) -> bool {
+        matches!(self, Op::Set { when: When::Always, reply: SetReply::OkOrNil, .. })
+    }
+
+    pub fn decide(&self, current: Found) -> Result<Decision> {
+        let (edit, answer) = self.edit(current)?;
+        let deadline = match self {
+            Op::Set { deadline, .. } => deadline.filter(|_| edit != Edit::Keep),
+            Op::Expire { deadline, only_if, .. } => {
+                only_if.allow(current, *deadline).then_some(*deadline)
+            }
+            _ => None,
+        };
+        Ok(Decision { edit, deadline, answer })
+    }
+
+    fn edit(&self, found: Found) -> Result<(Edit, Answer)> {
+        let current = found.value;
+        match self {
+            Op::Expire { replies_value: true, .. } => Ok((Edit::Keep, Answer::string_of(current)?)),
+            Op::Expire { deadline, only_if, .. } => {
+                Ok((Edit::Keep, Answer::Integer(only_if.allow(found, *deadline).into())))
+            }
+            Op::Set { value, when, reply, .. } => set(current, value, *when, *reply),
+            Op::Increment { field, delta } => increment(current, field.as_ref(), *delta),
+            Op::SetFields { fields, only_new } => {
+                let held = current.fields()?;
+                let names = fields.iter().map(|(name, _)| name);
+                let new: HashSet<_> = names.filter(|name| held.get(name).is_none()).collect();
+                if *only_new && new.is_empty() {
+                    return Ok((Edit::Keep, Answer::Integer(0)));
+                }
+                let edits = fields.iter().map(|(name, value)| (name.clone(), Some(value.clone())));
+                Ok((Edit::Fields(edits.collect()), Answer::Integer(new.len() as i64)))
+            }
+            Op::DeleteFields(names) => {
+                let held = current.fields()?;
+                let gone: HashSet<_> =
+                    names.iter().filter(|name| held.get(name).is_some()).collect();
+                let answer = Answer::Integer(gone.len() as i64);
+                let edits: Vec<_> = gone.into_iter().map(|name| (name.clone(), None)).collect();
+                Ok((if edits.is_empty() { Edit::Keep } else { Edit::Fields(edits) }, answer))
+            }
+            Op::Delete => Ok((Edit::Remove, Answer::Integer(current.exists().into()))),
+        }
+    }
+}
+
+impl Conditions {
+    fn allow(self, current: Found, deadline: Moment) -> bool {
+        let is_lasting = current.deadline == Moment::NEVER;
+        current.value.exists()
+            && (!self.lasting || is_lasting)
+            && (!self.expiring || !is_lasting)
+            && (!self.later || deadline > current.deadline)
+            && (!self.sooner || deadline < current.deadline)
+    }
+}
+
+impl Answer {
+    fn string_of(value: Value) -> Result<Answer> {
+        Ok(value.string()?.map_or(Answer::Nil, |bytes| Answer::Bulk(Bytes::copy_from_slice(bytes))))
+    }
+}
+
+fn set(current: Value, value: &Bytes, when: When, reply: SetReply) -> Result<(Edit, Answer)> {
+    let applies = when == When::Always || (when == When::Present) == current.exists();
+    let answer = match reply {
+        SetReply::OkOrNil if applies => Answer::Ok,
+        SetReply::OkOrNil => Answer::Nil,
+        SetReply::OneOrZero => Answer::Integer(applies.into()),
+        SetReply::OldValue => Answer::string_of(current)?,
+    };
+    Ok((if applies { Edit::Put(value.clone()) } else { Edit::Keep }, answer))
+}
+
+fn increment(current: Value, field: Option<&Bytes>, delta: i64) -> Result<(Edit, Answer)> {
+    let sum = counter(current, field.map(|name| &name[..]))?
+        .checked_add(delta)
+        .ok_or(Error::fixed("ERR increment or decrement would overflow"))?;
+    let digits = Bytes::from(sum.to_string());
+    let edit = match field {
+        Some(name) => Edit::Fields(vec![(name.clone(), Some(digits))]),
+        None => Edit::Put(digits),
+    };
+    Ok((edit, Answer::Integer(sum)))
+}
+
+/// The number in a string or in one field of a hash. What is absent counts as 0.
+pub fn counter(value: Value, field: Option<&[u8]>) -> Result<i64> {
+    match field {
+        None => value.string()?.map_or(Ok(0), parse_integer),
+        Some(name) => (value.fields()?.get(name).map_or(Ok(0), parse_integer))
+            .map_err(|_| Error::fixed("ERR hash value is not an integer")),
+    }
+}

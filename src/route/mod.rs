@@ -1,0 +1,193 @@
+//! Routes as pure data: key patterns, column types, and the keys that a changed row affects.
+
+mod cell;
+mod effects;
+mod kind;
+mod number;
+mod part;
+mod pattern;
+mod router;
+mod shape;
+mod time;
+
+use std::hash::{BuildHasher, Hasher};
+use std::time::Duration;
+
+use foldhash::quality::RandomState;
+
+pub use cell::Cell;
+pub use effects::{Change, Image, KeyMap, TableEffects};
+pub use kind::{Column, Fold, Kind, Zone};
+pub use number::Decimal;
+pub use part::PartType;
+pub use pattern::{Declared, Pattern, Placeholder};
+pub use router::{Routed, Router};
+pub use shape::{Assignment, Collector, Shape};
+
+use crate::clock::Moment;
+use crate::config::Format;
+use crate::error::{Error, Result, excerpt};
+use crate::key::{Place, RouteId, Scope};
+use crate::op::Op;
+
+pub struct Route {
+    pub id: RouteId,
+    pub db: usize,
+    pub pattern: Pattern,
+    /// One for each placeholder of `pattern`.
+    pub parts: Vec<PartType>,
+    pub shape: Shape,
+    pub lifetime: Lifetime,
+    pub powers: Powers,
+    pub bloom: bool,
+    pub min: Option<i64>,
+    pub seed: RandomState,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lifetime {
+    pub ttl: Duration,
+    pub jitter: f64,
+    pub null_ttl: Duration,
+}
+
+/// What a route may do to rows.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Powers {
+    pub is_table: bool,
+    pub writes: bool,
+    pub counts: bool,
+    pub deletes: bool,
+}
+
+impl Lifetime {
+    /// When an answer expires whose query began at `started`.
+    pub fn deadline(&self, started: Moment, absent: bool) -> Moment {
+        let longest = if absent { self.null_ttl.min(self.ttl) } else { self.ttl };
+        if longest == Duration::MAX {
+            return Moment::NEVER;
+        }
+        started.after(longest.mul_f64(1.0 - self.jitter * fastrand::f64()))
+    }
+}
+
+impl Powers {
+    pub fn changes_rows(&self) -> bool {
+        self.writes || self.counts || self.deletes
+    }
+}
+
+impl Route {
+    pub fn name(&self) -> &str {
+        self.pattern.text()
+    }
+
+    /// The place of the key with these placeholder values, or the index of one of the wrong type.
+    #[inline]
+    pub fn place<'a>(
+        &self,
+        values: impl IntoIterator<Item = &'a [u8]>,
+    ) -> std::result::Result<Place, usize> {
+        let (mut hasher, mut irregular) = (self.seed.build_hasher(), false);
+        hasher.write_u16(self.id.0);
+        for (index, (part, value)) in self.parts.iter().zip(values).enumerate() {
+            irregular |= part.identify(value, &mut hasher).ok_or(index)?;
+        }
+        Ok(Place { route: self.id, identity: hasher.finish(), irregular })
+    }
+
+    /// Adds what must be fenced when the row at `place` changes.
+    pub fn cover(&self, place: Place, scopes: &mut Vec<Scope>) {
+        if place.irregular {
+            return scopes.push(Scope::Route(self.id));
+        }
+        scopes.push(Scope::Key(place));
+        if self.has_irregular_keys() {
+            scopes.push(Scope::Irregular(self.id));
+        }
+    }
+
+    pub fn has_irregular_keys(&self) -> bool {
+        self.parts.iter().any(PartType::can_be_irregular)
+    }
+
+    /// The placeholder values of a key that was routed here.
+    pub fn key_cells(&self, key: &[u8]) -> Vec<Cell> {
+        let values = self.pattern.capture(key).unwrap_or_default();
+        self.parts.iter().zip(values).map(|(part, value)| part.cell(value)).collect()
+    }
+
+    /// Why `key`, which matches the pattern, can name no row.
+    pub fn mistyped(&self, key: &[u8]) -> Error {
+        let values = self.pattern.capture(key).unwrap_or_default();
+        let index = self.place(values.iter().copied()).err().unwrap_or_default();
+        let (name, wanted) = (&self.pattern.placeholders()[index].name, self.parts[index].wanted());
+        self.refusal(format_args!("{{{name}}} must be {wanted}, not '{}'", excerpt(values[index])))
+    }
+
+    pub fn refusal(&self, cause: impl std::fmt::Display) -> Error {
+        Error::request(self.trouble(cause))
+    }
+
+    pub fn trouble(&self, cause: impl std::fmt::Display) -> String {
+        format!("route {}: {cause}", self.name())
+    }
+
+    /// Whether the route's settings let `op` reach the database.
+    pub fn permits(&self, op: &Op) -> Result<()> {
+        let Powers { is_table, writes, counts, deletes } = self.powers;
+        if op.sets_expiry() && self.powers.changes_rows() {
+            return Err(self.refusal("the row would not expire, since the route has no `expires`"));
+        }
+        let (allowed, setting) = match op {
+            Op::Delete => (deletes, if is_table { "deletes = true" } else { "delete" }),
+            _ if is_table => (writes, "writes = \"through\""),
+            Op::Increment { .. } => (counts, "incr"),
+            _ => (writes, "write"),
+        };
+        if !allowed {
+            return Err(self.refusal(format_args!("this command needs the setting `{setting}`")));
+        }
+        match (op, self.shape.format) {
+            (Op::Delete, _) => Ok(()),
+            (_, format) if op.is_for_hash() != (format == Format::Hash) => Err(Error::WRONG_TYPE),
+            (Op::Increment { .. }, Format::Json | Format::Rows) => Err(Error::NOT_INTEGER),
+            _ => Ok(()),
+        }
+    }
+
+    /// A counter that is below `min` already may still rise.
+    pub fn check_min(&self, falling: bool, counter: i64) -> Result<()> {
+        match self.min {
+            Some(min) if falling && counter < min => {
+                Err(self.refusal(format_args!("the value would go below `min`, which is {min}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+impl Route {
+    /// A read-write `value` route whose placeholders all have the type `kind`.
+    pub fn for_test(id: u16, pattern: &str, kind: &Kind) -> Route {
+        let pattern = Pattern::parse(pattern).unwrap();
+        let part = |slot: &Placeholder| PartType::new(Some(kind), slot.declared).unwrap();
+        Route {
+            id: RouteId(id),
+            db: 0,
+            parts: pattern.placeholders().iter().map(part).collect(),
+            pattern,
+            shape: Shape::new(Format::Value, vec![Column::computed("value", Kind::Other)]),
+            lifetime: Lifetime {
+                ttl: Duration::from_secs(300),
+                jitter: 0.0,
+                null_ttl: Duration::from_secs(30),
+            },
+            powers: Powers { is_table: true, writes: true, counts: true, deletes: true },
+            bloom: false,
+            min: None,
+            seed: RandomState::default(),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! One client's socket: read, run, write, in a single poll with no timer or channel on the way.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+
+use crate::command::{Progress, Service, Session};
+use crate::resp::Inbox;
+
+/// Read while commands are blocked, so that the next batch is a full one.
+const READ_AHEAD_BYTES: usize = 64 << 10;
+/// Rounds of work before other connections get their turn.
+const ROUNDS_PER_POLL: usize = 16;
+/// Closing a socket with unread input resets it, which can destroy replies on their way.
+const LINGER: Duration = Duration::from_secs(1);
+
+struct Connection<S> {
+    stream: S,
+    inbox: Inbox,
+    session: Session,
+    progress: Progress,
+    /// In the last round, which may have made room for more replies.
+    has_sent: bool,
+    has_input_ended: bool,
+}
+
+pub async fn run(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    session: Session,
+    service: Arc<Service>,
+) {
+    session.client.wake_when_dismissed(&poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
+    let (inbox, progress) = (Inbox::default(), Progress::NeedsInput);
+    let mut connection =
+        Connection { stream, inbox, session, progress, has_sent: false, has_input_ended: false };
+    let ended = poll_fn(|cx| connection.poll(cx, &service)).await;
+    let Connection { mut stream, session, inbox, .. } = connection;
+    let is_idle = session.client.is_dismissed() && inbox.backlog_bytes() == 0;
+    drop((session, inbox));
+    if ended.is_ok() {
+        let linger = if is_idle { LINGER / 10 } else { LINGER };
+        let farewell = async {
+            stream.shutdown().await?;
+            tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+        };
+        _ = tokio::time::timeout(linger, farewell).await;
+    }
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
+    fn poll(&mut self, cx: &mut Context, service: &Service) -> Poll<io::Result<()>> {
+        for _ in 0..ROUNDS_PER_POLL {
+            let has_read = self.read(cx)?;
+            let has_resolved = self.session.resolve(cx);
+            let may_run = match self.progress {
+                Progress::NeedsInput => has_read,
+                Progress::Paused => true,
+                Progress::Blocked => has_resolved || self.has_sent,
+                Progress::Finished => false,
+            };
+            if may_run {
+                self.progress = self.session.run(service, &mut self.inbox);
+            }
+            self.has_sent = self.write(cx)?;
+            if self.is_done() {
+                return Poll::Ready(Ok(()));
+            }
+            if !(has_read || has_resolved || may_run || self.has_sent) {
+                self.session.replies.shrink();
+                return Poll::Pending;
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    fn is_done(&self) -> bool {
+        let is_out_of_commands = self.progress == Progress::Finished
+            || self.progress == Progress::NeedsInput && self.has_input_ended;
+        is_out_of_commands
+            && self.session.replies.is_idle()
+            && self.session.replies.unsent().is_empty()
+    }
+
+    fn wants_input(&self) -> bool {
+        // Many clients send a whole pipeline before they read a byte. If we stopped reading when
+        // their replies back up, each side would wait for the other.
+        let is_backed_up = !self.session.replies.unsent().is_empty();
+        let limit = if is_backed_up { self.session.request_limit() } else { READ_AHEAD_BYTES };
+        match self.progress {
+            _ if self.has_input_ended => false,
+            Progress::NeedsInput => true,
+            Progress::Paused | Progress::Blocked => self.inbox.backlog_bytes() < limit,
+            Progress::Finished => false,
+        }
+    }
+
+    fn read(&mut self, cx: &mut Context) -> io::Result<bool> {
+        let mut bytes = 0;
+        if self.wants_input() {
+            let mut buffer = ReadBuf::new(self.inbox.spare());
+            let is_ready = Pin::new(&mut self.stream).poll_read(cx, &mut buffer)?.is_ready();
+            bytes = buffer.filled().len();
+            self.has_input_ended = is_ready && bytes == 0;
+            self.inbox.received(bytes);
+        }
+        self.has_input_ended |= self.session.client.is_dismissed();
+        Ok(bytes > 0)
+    }
+
+    fn write(&mut self, cx: &mut Context) -> io::Result<bool> {
+        let unsent = self.session.replies.unsent();
+        if unsent.is_empty() {
+            return Ok(false);
+        }
+        match Pin::new(&mut self.stream).poll_write(cx, unsent)? {
+            Poll::Ready(0) => Err(io::ErrorKind::WriteZero.into()),
+            Poll::Ready(bytes) => {
+                self.session.replies.mark_sent(bytes);
+                Ok(true)
+            }
+            Poll::Pending => Ok(false),
+        }
+    }
+}

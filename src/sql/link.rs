@@ -1,0 +1,175 @@
+//! What each database provides: a connection, transactions, and its catalog.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::TryStreamExt;
+use sqlx::{Either, Execute, Executor};
+
+use super::catalog::{Cascade, Name, Routine, Table};
+use super::dialect::Dialect;
+use super::{Fault, TransactionId, mysql, postgres, sqlite};
+use crate::route::{Cell, Column};
+
+pub type Row = Vec<Cell>;
+pub type RowSink<'a> = &'a mut (dyn FnMut(Row) + Send);
+
+/// Statements come in a few batch sizes for each route.
+pub const CACHED_STATEMENTS: usize = 256;
+
+#[derive(Clone, Debug)]
+pub enum Param {
+    Text(Option<String>),
+    Int(i64),
+    Unsigned(u64),
+    Float(f64),
+    Bytes(Vec<u8>),
+    Texts(Vec<Option<String>>),
+    Ints(Vec<i64>),
+}
+
+#[derive(Default)]
+pub struct Described {
+    pub columns: Vec<Column>,
+    /// Empty where the database infers no types.
+    pub params: Vec<Column>,
+    /// Where the database says no more of a column's type than this: its table and name there.
+    pub origins: Vec<Option<(Name, String)>>,
+}
+
+impl Described {
+    pub fn untyped<C: sqlx::Column>(columns: &[C], convert: impl Fn(&C) -> Column) -> Described {
+        let origin = |column: &C| {
+            let origin = column.origin();
+            let origin = origin.table_column()?;
+            Some((Name::exact(origin.table.splitn(2, '.')), origin.name.to_string()))
+        };
+        let origins = columns.iter().map(origin).collect();
+        Described { columns: columns.iter().map(convert).collect(), params: Vec::new(), origins }
+    }
+}
+
+#[async_trait]
+pub trait Link: Send {
+    /// Returns the number of rows that the statement matched.
+    async fn query(
+        &mut self,
+        sql: Arc<str>,
+        params: Vec<Param>,
+        each: RowSink<'_>,
+    ) -> Result<u64, Fault>;
+
+    /// Runs fixed text, unprepared.
+    async fn script(&mut self, sql: &'static str) -> Result<(), Fault>;
+
+    /// Opens a transaction in which every statement sees the latest commits.
+    async fn begin(&mut self) -> Result<TransactionId, Fault>;
+
+    async fn has_ended(&mut self, transaction: &TransactionId) -> Result<bool, Fault>;
+
+    async fn close(self: Box<Self>);
+
+    async fn table(&mut self, name: &Name) -> Result<Option<Table>, Fault>;
+
+    /// The foreign keys that act when a row of `table` changes.
+    async fn cascades(&mut self, table: &Table) -> Result<Vec<Cascade>, Fault>;
+
+    /// A stored routine of this name, which may touch tables out of sight.
+    async fn routine(&mut self, name: &str) -> Result<Option<Routine>, Fault>;
+
+    async fn describe(&mut self, sql: &str) -> Result<Described, Fault>;
+
+    /// Checks syntax, names and privileges, and runs nothing.
+    async fn verify(&mut self, sql: &str, _params: usize) -> Result<(), Fault> {
+        self.describe(sql).await.map(drop)
+    }
+
+    async fn rows(&mut self, sql: &str, params: &[&str]) -> Result<Vec<Row>, Fault> {
+        let params = params.iter().map(|text| Param::Text(Some((*text).into()))).collect();
+        let mut rows = Vec::new();
+        self.query(sql.into(), params, &mut |row| rows.push(row)).await?;
+        Ok(rows)
+    }
+}
+
+/// A catalog query's rows as text, with NULL as the empty string.
+pub async fn texts<const N: usize>(
+    link: &mut dyn Link,
+    sql: &str,
+    params: &[&str],
+) -> Result<Vec<[String; N]>, Fault> {
+    let text = |cell: &Cell| String::from_utf8_lossy(cell.bytes().unwrap_or_default()).into_owned();
+    let rows = link.rows(sql, params).await?;
+    Ok(rows.iter().map(|row| std::array::from_fn(|index| text(&row[index]))).collect())
+}
+
+/// Runs `query` to its end, which a connection needs before its next one.
+pub async fn drain<'c, 'q, DB: sqlx::Database>(
+    connection: impl Executor<'c, Database = DB>,
+    query: impl Execute<'q, DB> + 'q,
+    decode: fn(&DB::Row, usize) -> sqlx::Result<Cell>,
+    affected: fn(&DB::QueryResult) -> u64,
+    each: RowSink<'_>,
+) -> sqlx::Result<u64> {
+    let (mut results, mut matched) = (connection.fetch_many(query), 0);
+    while let Some(result) = results.try_next().await? {
+        match result {
+            Either::Left(done) => matched += affected(&done),
+            Either::Right(row) => {
+                let cells = (0..sqlx::Row::len(&row)).map(|index| decode(&row, index));
+                each(cells.collect::<sqlx::Result<_>>()?);
+            }
+        }
+    }
+    Ok(matched)
+}
+
+/// A parsed `database.url`.
+pub enum Endpoint {
+    Postgres(Box<sqlx::postgres::PgConnectOptions>, Duration),
+    MySql(Box<sqlx::mysql::MySqlConnectOptions>, Duration),
+    Sqlite(Box<sqlx::sqlite::SqliteConnectOptions>),
+}
+
+impl Endpoint {
+    pub fn parse(url: &str, directory: &Path, timeout: Duration) -> Result<Endpoint, String> {
+        let url = url.trim();
+        let endpoint = match url.split_once(':').unwrap_or_default().0 {
+            "postgres" | "postgresql" => {
+                postgres::options(url).map(|options| Endpoint::Postgres(options.into(), timeout))
+            }
+            "mysql" | "mariadb" => {
+                mysql::options(url).map(|it| Endpoint::MySql(it.into(), timeout))
+            }
+            "sqlite" => {
+                sqlite::options(url, directory, timeout).map(|it| Endpoint::Sqlite(it.into()))
+            }
+            _ => return Err("`url` must start with postgres://, mysql:// or sqlite://".into()),
+        };
+        endpoint.map_err(|error| {
+            format!("`url` is not valid (percent-encode special characters in it): {error}")
+        })
+    }
+
+    pub fn dialect(&self) -> Dialect {
+        match self {
+            Endpoint::Postgres(..) => Dialect::Postgres,
+            Endpoint::MySql(..) => Dialect::MySql,
+            Endpoint::Sqlite(_) => Dialect::Sqlite,
+        }
+    }
+
+    pub async fn connect(&self) -> Result<Box<dyn Link>, Fault> {
+        Ok(match self {
+            Endpoint::Postgres(options, timeout) => {
+                Box::new(postgres::Postgres::connect(options, *timeout).await?)
+            }
+            Endpoint::MySql(options, timeout) => {
+                Box::new(mysql::MySql::connect(options, *timeout).await?)
+            }
+            Endpoint::Sqlite(options) => Box::new(sqlite::Sqlite::connect(options).await?),
+        })
+    }
+}

@@ -1,0 +1,24 @@
+//! The databases: planning routes against the schema, batched reads, and staged writes.
+//!
+//! `postgres`, `mysql` and `sqlite` each implement [`link::Link`]; the rest is written once.
+
+mod catalog;
+mod dialect;
+mod fault;
+mod link;
+mod lookup;
+mod mysql;
+mod plan;
+mod postgres;
+mod session;
+mod sqlite;
+mod stage;
+mod statement;
+mod store;
+mod syntax;
+mod template;
+
+pub use fault::{Fault, FaultKind};
+pub use session::Database;
+pub use sqlite::create_database as create_sqlite;
+pub use store::{Commit, Locking, Pending, Session, Staged, Step, Store, TransactionId};

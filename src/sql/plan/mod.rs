@@ -1,0 +1,241 @@
+//! Routes checked against the schema and turned into statements.
+//!
+//! Reads are planned first. Only when every route has said which tables it depends on can a write
+//! know which keys it affects.
+
+mod dependencies;
+mod inputs;
+mod sql_read;
+mod sql_write;
+mod table_route;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use foldhash::quality::RandomState;
+use toml::Spanned;
+
+use super::Fault;
+use super::catalog::{Catalog, Table};
+use super::lookup::Lookup;
+use super::stage::Writer;
+use super::template::Template;
+use crate::config::{Config, Format, Problem, RouteConfig};
+use crate::key::RouteId;
+use crate::route::{
+    Column, KeyMap, Kind, Lifetime, PartType, Pattern, Powers, Route, Router, Shape,
+};
+use dependencies::Dependencies;
+
+pub struct Plan {
+    pub read: Lookup,
+    pub keys: Option<KeyScan>,
+    pub writer: Writer,
+    /// What `forebay check` says of the route.
+    pub summary: Vec<(&'static str, String)>,
+}
+
+/// The query that lists a route's keys.
+pub struct KeyScan {
+    pub count: String,
+    pub list: Arc<str>,
+    pub columns: Vec<Column>,
+    pub map: KeyMap,
+}
+
+/// A route whose read is planned.
+struct Draft {
+    route: Route,
+    read: Lookup,
+    /// A table route's table and key columns.
+    table: Option<(Arc<Table>, Vec<Column>)>,
+}
+
+trait Blame<T> {
+    /// Points a failure at the setting that caused it.
+    fn blame<S>(self, setting: &Spanned<S>) -> Result<T, Problem>;
+}
+
+impl<T> Blame<T> for Result<T, Fault> {
+    fn blame<S>(self, setting: &Spanned<S>) -> Result<T, Problem> {
+        self.map_err(|fault| Problem::at(setting, format!("the database says: {}", fault.detail)))
+    }
+}
+
+impl<T> Blame<T> for Result<T, String> {
+    fn blame<S>(self, setting: &Spanned<S>) -> Result<T, Problem> {
+        self.map_err(|message| Problem::at(setting, message))
+    }
+}
+
+pub async fn plan(catalog: &mut Catalog, config: &Config) -> Result<(Router, Vec<Plan>), Problem> {
+    let (mut drafts, mut dependencies) = (Vec::new(), Dependencies::default());
+    for (id, (config, pattern)) in
+        (0..).map(RouteId).zip(config.routes.iter().zip(patterns(config)?))
+    {
+        drafts.push(match (&config.table, &config.read) {
+            (Some(table), _) => {
+                table_route::draft(catalog, &mut dependencies, id, pattern, config, table).await?
+            }
+            (_, Some(read)) => {
+                sql_read::draft(catalog, &mut dependencies, id, pattern, config, read).await?
+            }
+            _ => unreachable!("the configuration was validated"),
+        });
+    }
+    let (mut routes, mut plans) = (Vec::new(), Vec::new());
+    for (Draft { route, read, table }, config) in drafts.into_iter().zip(&config.routes) {
+        read.verify(&mut *catalog.link).await.blame(config.read.as_ref().unwrap_or(&config.key))?;
+        let writer = match &table {
+            Some((table, key)) => {
+                table_route::writer(catalog, &dependencies, &route, config, table, key).await?
+            }
+            None => sql_write::writer(catalog, &dependencies, &route, config).await?,
+        };
+        let keys = key_scan(catalog, &route, config, table.as_ref()).await?;
+        let mut summary = vec![
+            ("format", format!("{:?}", route.shape.format).to_lowercase()),
+            ("reads", read.describe_batching().into()),
+            ("writes", writer.describe()),
+        ];
+        summary.extend(dependencies.describe(&route).map(|line| ("evicted", line)));
+        routes.push(route);
+        plans.push(Plan { read, keys, writer, summary });
+    }
+    Ok((Router::new(routes, config.plain.clone()), plans))
+}
+
+fn patterns(config: &Config) -> Result<Vec<Pattern>, Problem> {
+    let mut patterns: Vec<Pattern> = Vec::new();
+    for route in &config.routes {
+        let pattern = Pattern::parse(route.key.get_ref()).blame(&route.key)?;
+        if let Some(name) = first_repeat(pattern.placeholders().iter().map(|slot| &slot.name)) {
+            return Err(Problem::at(&route.key, format!("{{{name}}} is used twice")));
+        }
+        let ties = |(other, config): &(&Pattern, &RouteConfig)| {
+            config.db == route.db && other.rank() == pattern.rank() && other.overlaps(&pattern)
+        };
+        if let Some((other, _)) = patterns.iter().zip(&config.routes).find(ties) {
+            let message = format!(
+                "a key can match both this route and {}, and neither is more literal",
+                other.text()
+            );
+            return Err(Problem::at(&route.key, message));
+        }
+        patterns.push(pattern);
+    }
+    Ok(patterns)
+}
+
+fn first_repeat<'a>(mut names: impl Iterator<Item = &'a String>) -> Option<&'a String> {
+    let mut seen = HashSet::new();
+    names.find(|name| !seen.insert(*name))
+}
+
+/// `columns` holds the type that each placeholder is compared with, where that is known.
+fn parts(
+    pattern: &Pattern,
+    config: &RouteConfig,
+    columns: impl IntoIterator<Item = Option<Kind>>,
+) -> Result<Vec<PartType>, Problem> {
+    let part = |(slot, kind): (&crate::route::Placeholder, Option<Kind>)| {
+        PartType::new(kind.as_ref(), slot.declared).map_err(|cause| {
+            let name = &slot.name;
+            let forms = format!("{{{name}:int}}, {{{name}:text}} or {{{name}:uuid}}");
+            Problem::at(&config.key, format!("{{{name}}}: {cause}; say which it is: {forms}"))
+        })
+    };
+    pattern.placeholders().iter().zip(columns).map(part).collect()
+}
+
+fn shape(config: &RouteConfig, mut columns: Vec<Column>) -> Result<Shape, Problem> {
+    if let Some(name) = first_repeat(columns.iter().map(|column| &column.name)) {
+        let span = config.columns.as_ref().map(Spanned::span);
+        let span = span.unwrap_or(config.read.as_ref().unwrap_or(&config.key).span());
+        return Err(Problem { span, message: format!("two columns are named `{name}`") });
+    }
+    for name in &config.json {
+        let column = columns.iter_mut().find(|column| column.name == *name.get_ref());
+        column
+            .ok_or_else(|| Problem::at(name, format!("the route has no column `{name}`")))?
+            .kind = Kind::Json;
+    }
+    let format = match (&config.format, columns.len()) {
+        (Some(format), count @ 2..) if *format.get_ref() == Format::Value => {
+            let key = config.key.get_ref();
+            return Err(Problem::at(
+                format,
+                format!("`value` needs one column; {key} has {count}"),
+            ));
+        }
+        (Some(format), _) => *format.get_ref(),
+        (None, 1) => Format::Value,
+        (None, _) => Format::Json,
+    };
+    Ok(Shape::new(format, columns))
+}
+
+fn route(
+    id: RouteId,
+    pattern: Pattern,
+    config: &RouteConfig,
+    parts: Vec<PartType>,
+    shape: Shape,
+) -> Route {
+    let RouteConfig { ttl, jitter, null_ttl, db, bloom, min, .. } = *config;
+    let is_table = config.table.is_some();
+    let powers = Powers {
+        is_table,
+        writes: if is_table { config.writes_through() } else { config.write.is_some() },
+        counts: config.incr.is_some(),
+        deletes: config.deletes_rows(),
+    };
+    let (lifetime, seed) = (Lifetime { ttl, jitter, null_ttl }, RandomState::default());
+    Route { id, db, pattern, parts, shape, lifetime, powers, bloom, min, seed }
+}
+
+fn template(catalog: &Catalog, sql: &Spanned<String>) -> Result<Template, Problem> {
+    Template::parse(catalog.dialect, sql.get_ref()).blame(sql)
+}
+
+async fn key_scan(
+    catalog: &mut Catalog,
+    route: &Route,
+    config: &RouteConfig,
+    table: Option<&(Arc<Table>, Vec<Column>)>,
+) -> Result<Option<KeyScan>, Problem> {
+    let (source, columns) = match (&config.keys, table) {
+        (Some(sql), _) => {
+            let query = template(catalog, sql)?;
+            if let Some((name, _)) = query.holes().next() {
+                return Err(Problem::at(
+                    sql,
+                    format!("`keys` lists all keys, so it takes no :{name}"),
+                ));
+            }
+            let source = format!("({})", query.text);
+            let columns = catalog.outputs(&format!("SELECT * FROM {source} AS q")).await;
+            (source, key_columns(route, columns.blame(sql)?).blame(sql)?)
+        }
+        (None, Some((table, key))) if route.bloom => (table.sql_name.clone(), key.clone()),
+        _ => return Ok(None),
+    };
+    let dialect = catalog.dialect;
+    let cast = if dialect == super::dialect::Dialect::Postgres { "::text" } else { "" };
+    Ok(Some(KeyScan {
+        count: format!("SELECT count(*){cast} FROM {source} AS q"),
+        list: format!("SELECT {} FROM {source} AS q", dialect.outputs("q", &columns)).into(),
+        map: KeyMap::direct(route.id, columns.iter().map(|column| column.name.clone())),
+        columns,
+    }))
+}
+
+/// One column for each placeholder: by name where all have their namesake, or else in order.
+fn key_columns(route: &Route, columns: Vec<Column>) -> Result<Vec<Column>, String> {
+    let slots = route.pattern.placeholders();
+    let named = slots.iter().map(|slot| columns.iter().find(|it| it.name == slot.name).cloned());
+    let chosen = named.collect::<Option<Vec<_>>>().unwrap_or(columns);
+    (chosen.len() == slots.len()).then_some(chosen).ok_or_else(|| {
+        format!("`keys` must select one column for each placeholder of {}", route.name())
+    })
+}

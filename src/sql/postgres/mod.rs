@@ -1,0 +1,162 @@
+//! PostgreSQL. Values travel as text in both directions, so the server does every conversion.
+
+mod catalog;
+pub mod values;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use sqlx::error::DatabaseError;
+use sqlx::postgres::{PgConnectOptions, PgConnection, PgQueryResult};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
+
+use super::catalog::{Cascade, Name, Routine, Table};
+use super::dialect::Dialect;
+use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain};
+use super::{Fault, FaultKind, TransactionId, fault};
+use crate::route::{Cell, Column};
+
+pub struct Postgres {
+    connection: PgConnection,
+    begin: Arc<str>,
+    /// By type, modifier and whether the collation is deterministic.
+    types: HashMap<(String, String, bool), Column>,
+}
+
+pub fn options(url: &str) -> sqlx::Result<PgConnectOptions> {
+    let options = url.parse::<PgConnectOptions>()?;
+    let name = options.get_application_name().unwrap_or("forebay").to_owned();
+    // PgBouncer refuses `extra_float_digits`, and since version 12 floats are exact without it.
+    let options = options.application_name(&name).extra_float_digits(None);
+    Ok(options.statement_cache_capacity(CACHED_STATEMENTS).disable_statement_logging())
+}
+
+impl Postgres {
+    pub async fn connect(options: &PgConnectOptions, timeout: Duration) -> Result<Postgres, Fault> {
+        // The server ends a transaction that we have lost, so that its locks and fences can go.
+        let limit_ms = timeout.as_millis() * 2 + 1000;
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT txid_current()::text, \
+             set_config('statement_timeout', '{limit_ms}', true), \
+             set_config('idle_in_transaction_session_timeout', '{limit_ms}', true)"
+        );
+        let connection = options.connect().await.map_err(to_fault)?;
+        Ok(Postgres { connection, begin: begin.into(), types: HashMap::new() })
+    }
+}
+
+#[async_trait]
+impl Link for Postgres {
+    async fn query(
+        &mut self,
+        sql: Arc<str>,
+        params: Vec<Param>,
+        each: RowSink<'_>,
+    ) -> Result<u64, Fault> {
+        let query = params.into_iter().fold(sqlx::query(AssertSqlSafe(sql)), values::attach);
+        let affected = PgQueryResult::rows_affected;
+        drain(&mut self.connection, query, values::decode, affected, each).await.map_err(to_fault)
+    }
+
+    async fn script(&mut self, sql: &'static str) -> Result<(), Fault> {
+        self.connection.execute(sql).await.map(drop).map_err(to_fault)
+    }
+
+    async fn begin(&mut self) -> Result<TransactionId, Fault> {
+        let mut id = String::new();
+        let mut each = |row: Vec<Cell>| id = row[0].text().unwrap_or_default().into();
+        let (sql, affected) = (AssertSqlSafe(self.begin.clone()), PgQueryResult::rows_affected);
+        let done = drain(&mut self.connection, sql, values::decode, affected, &mut each).await;
+        done.map(|_| TransactionId(id)).map_err(to_fault)
+    }
+
+    async fn has_ended(&mut self, transaction: &TransactionId) -> Result<bool, Fault> {
+        // A transaction holds the lock on its own id until its outcome is visible.
+        let sql = "SELECT '' FROM pg_locks WHERE locktype = 'transactionid' \
+                   AND transactionid::text = ($1::text::int8 % 4294967296)::text";
+        Ok(self.rows(sql, &[&transaction.0]).await?.is_empty())
+    }
+
+    async fn close(self: Box<Self>) {
+        _ = self.connection.close().await;
+    }
+
+    async fn table(&mut self, name: &Name) -> Result<Option<Table>, Fault> {
+        catalog::table(self, name).await
+    }
+
+    async fn cascades(&mut self, table: &Table) -> Result<Vec<Cascade>, Fault> {
+        catalog::cascades(self, table).await
+    }
+
+    async fn routine(&mut self, name: &str) -> Result<Option<Routine>, Fault> {
+        catalog::routine(self, name).await
+    }
+
+    async fn describe(&mut self, sql: &str) -> Result<Described, Fault> {
+        let described = catalog::describe(self, sql).await;
+        // sqlx would keep the inferred parameter types for later runs of the same text.
+        self.connection.clear_cached_statements().await.map_err(to_fault)?;
+        described
+    }
+
+    /// Preparing checks no privileges; EXPLAIN does.
+    async fn verify(&mut self, sql: &str, params: usize) -> Result<(), Fault> {
+        self.describe(sql).await?;
+        if sql.trim_start().get(..4).is_some_and(|word| word.eq_ignore_ascii_case("call")) {
+            return Ok(());
+        }
+        let nulls = vec![Param::Text(None); params];
+        self.query(format!("EXPLAIN {sql}").into(), nulls, &mut drop).await.map(drop)
+    }
+}
+
+fn to_fault(error: sqlx::Error) -> Fault {
+    Fault::from_driver(&error, classify)
+}
+
+fn classify(error: &dyn DatabaseError) -> (FaultKind, &'static str) {
+    match &*error.code().unwrap_or_default() {
+        "55P03" => fault::LOCKED,
+        "53100" => fault::READ_ONLY,
+        // A cached plan is outdated; the driver has dropped it.
+        "0A000" | "26000" => (FaultKind::Conflict, fault::REJECTED.1),
+        "57014" => (FaultKind::Timeout, "the database cancelled the statement"),
+        "25P03" | "25P04" | "53300" => fault::UNAVAILABLE,
+        code if ["57", "58", "XX"].iter().any(|class| code.starts_with(class)) => {
+            fault::UNAVAILABLE
+        }
+        code => fault::classify_sqlstate(code),
+    }
+}
+
+/// A relation `v` over `count` text arrays, with columns `c0`, `c1`... and the position `n`.
+pub fn unnest(count: usize) -> String {
+    let arrays: Vec<_> = (1..=count).map(|number| format!("${number}::text[]")).collect();
+    let names: String = (0..count).map(|index| format!("c{index}, ")).collect();
+    format!("unnest({}) WITH ORDINALITY AS v({names}n)", arrays.join(", "))
+}
+
+/// Column `index` of [`unnest`], in the type of `column`.
+pub fn unnested(index: usize, column: &Column) -> String {
+    values::input(column, &format!("v.c{index}"))
+}
+
+/// Matches `t` to the first columns of [`unnest`].
+pub fn join_condition(key: &[Column]) -> String {
+    let equation = |(index, column): (usize, &Column)| {
+        format!("t.{} = {}", Dialect::Postgres.quote(&column.name), unnested(index, column))
+    };
+    key.iter().enumerate().map(equation).collect::<Vec<_>>().join(" AND ")
+}
+
+/// The parameters of [`unnest`].
+pub fn arrays(columns: &[Column], rows: &[Vec<Cell>]) -> Result<Vec<Param>, String> {
+    let array = |(index, column): (usize, &Column)| {
+        let texts = rows.iter().map(|row| values::text(&row[index])).collect::<Result<_, _>>();
+        texts.map(Param::Texts).map_err(|cause| format!("`{}` {cause}", column.name))
+    };
+    columns.iter().enumerate().map(array).collect()
+}

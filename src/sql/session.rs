@@ -1,0 +1,167 @@
+//! The real [`Store`]: planned routes, and connections that run them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::timeout;
+
+use super::catalog::Catalog;
+use super::dialect::Dialect;
+use super::link::{Endpoint, Link, Row, texts};
+use super::plan::{KeyScan, Plan, plan};
+use super::stage::Stage;
+use super::{Commit, Fault, FaultKind, Locking, Pending, Session, Staged, Store, TransactionId};
+use crate::config::{Config, Problem};
+use crate::error::{self, Error};
+use crate::key::{Key, Place, RouteId};
+use crate::route::{Collector, Image, Router};
+use crate::stats::Stats;
+use crate::value::Packed;
+
+const CONNECT_AT_START: Duration = Duration::from_secs(10);
+const PLANNING: Duration = Duration::from_secs(120);
+
+#[derive(Clone)]
+pub struct Database(Arc<Planned>);
+
+struct Planned {
+    endpoint: Endpoint,
+    router: Arc<Router>,
+    plans: Vec<Plan>,
+    limit_bytes: usize,
+    stats: Arc<Stats>,
+}
+
+struct Connected {
+    database: Arc<Planned>,
+    link: Box<dyn Link>,
+}
+
+impl Database {
+    /// Checks every route against the schema, and prepares every statement once.
+    pub async fn open(config: &Config, stats: Arc<Stats>) -> Result<Database, Problem> {
+        let url = &config.database.url;
+        let endpoint = Endpoint::parse(url.get_ref(), &config.directory, config.database.timeout)
+            .map_err(|message| Problem::at(url, message))?;
+        let link = timeout(CONNECT_AT_START, endpoint.connect()).await;
+        let link = link.unwrap_or_else(|_| Err(Fault::timeout())).map_err(|fault| {
+            Problem::at(url, format!("cannot connect to the database: {}", fault.detail))
+        })?;
+        let mut catalog = Catalog::new(link, endpoint.dialect());
+        let (router, plans) =
+            timeout(PLANNING, plan(&mut catalog, config)).await.map_err(|_| {
+                Problem::at(url, "the database stopped answering; is a table locked?")
+            })??;
+        catalog.link.close().await;
+        let (router, limit_bytes) = (Arc::new(router), config.limits.request);
+        Ok(Database(Arc::new(Planned { endpoint, router, plans, limit_bytes, stats })))
+    }
+
+    pub fn router(&self) -> &Arc<Router> {
+        &self.0.router
+    }
+
+    /// How the route is read, written and evicted, as labelled lines.
+    pub fn summary(&self, route: RouteId) -> &[(&'static str, String)] {
+        &self.0.plans[route.index()].summary
+    }
+}
+
+#[async_trait]
+impl Store for Database {
+    async fn connect(&self) -> Result<Box<dyn Session>, Fault> {
+        Ok(Box::new(Connected { link: self.0.endpoint.connect().await?, database: self.0.clone() }))
+    }
+
+    fn max_writers(&self) -> usize {
+        if self.0.endpoint.dialect() == Dialect::Sqlite { 1 } else { usize::MAX }
+    }
+}
+
+impl Planned {
+    fn key_scan(&self, route: RouteId) -> &KeyScan {
+        self.plans[route.index()].keys.as_ref().expect("only a route with `bloom` is scanned")
+    }
+}
+
+#[async_trait]
+impl Session for Connected {
+    async fn read(&mut self, keys: &[&Key]) -> Result<Vec<error::Result<Option<Packed>>>, Fault> {
+        let Planned { router, plans, limit_bytes, stats, .. } = &*self.database;
+        let Some(route) = keys.first().map(|key| router.route(key.place.route)) else {
+            return Ok(Vec::new());
+        };
+        let cells: Vec<_> = keys.iter().map(|key| route.key_cells(&key.text)).collect();
+        let mut values = vec![Collector::default(); keys.len()];
+        let mut each = |index: usize, row: Row, outcome: Result<(), String>| {
+            values[index].add(&route.shape, outcome.map(|()| &row[..]), *limit_bytes);
+        };
+        let statements =
+            plans[route.id.index()].read.run(&mut *self.link, &cells, &mut each).await?;
+        stats.db_reads.increment(statements);
+        let finish =
+            |value: Collector| value.finish().map_err(|it| Error::database(route.trouble(it)));
+        Ok(values.into_iter().map(finish).collect())
+    }
+
+    async fn stage(&mut self, writes: &[Pending<'_>], locking: Locking) -> Result<Staged, Fault> {
+        let transaction = self.link.begin().await?;
+        let Planned { router, plans, limit_bytes, .. } = &*self.database;
+        let (link, limit_bytes) = (&mut *self.link, *limit_bytes);
+        let mut stage = Stage { link, router, plans, locking, limit_bytes, affected: Vec::new() };
+        let answers = stage.run(writes).await?;
+        Ok(Staged { transaction, affected: stage.affected, answers })
+    }
+
+    async fn commit(&mut self) -> Commit {
+        let Err(fault) = self.link.script("COMMIT").await else { return Commit::Committed };
+        match fault.kind {
+            FaultKind::Connection | FaultKind::Timeout | FaultKind::Statement => {
+                Commit::Unknown(fault)
+            }
+            // A deferred constraint, say. SQLite leaves the transaction open after one.
+            _ => Commit::Aborted(fault),
+        }
+    }
+
+    async fn rollback(&mut self) -> Result<(), Fault> {
+        self.link.script("ROLLBACK").await
+    }
+
+    async fn has_ended(&mut self, transaction: &TransactionId) -> Result<bool, Fault> {
+        self.link.has_ended(transaction).await
+    }
+
+    async fn count_keys(&mut self, route: RouteId) -> Result<usize, Fault> {
+        let sql = &self.database.key_scan(route).count;
+        let [count] = texts(&mut *self.link, sql, &[]).await?.pop().unwrap_or_default();
+        Ok(count.parse().unwrap_or_default())
+    }
+
+    async fn scan_keys(
+        &mut self,
+        route: RouteId,
+        each: &mut (dyn FnMut(Place) + Send),
+    ) -> Result<(), Fault> {
+        let (KeyScan { list, columns, map, .. }, dialect) =
+            (self.database.key_scan(route), self.database.endpoint.dialect());
+        let (route, mut is_complete) = (self.database.router.route(route), true);
+        let mut each_row = |mut row: Row| {
+            _ = dialect.present(columns, &mut row);
+            match map.place(route, Image { columns, cells: &row }) {
+                Ok(place) if place.is_none_or(|place| !place.irregular) => {
+                    place.into_iter().for_each(&mut *each)
+                }
+                _ => is_complete = false,
+            }
+        };
+        self.link.query(list.clone(), Vec::new(), &mut each_row).await?;
+        let cause = "it has a key whose equal spellings only the database knows";
+        if is_complete { Ok(()) } else { Err(Fault::new(FaultKind::Data, cause)) }
+    }
+
+    async fn close(self: Box<Self>) {
+        self.link.close().await;
+    }
+}

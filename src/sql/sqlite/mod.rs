@@ -1,0 +1,111 @@
+//! SQLite, which is linked into the binary.
+
+mod catalog;
+pub mod values;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use sqlx::error::DatabaseError;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection, SqliteQueryResult};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
+
+use super::catalog::{Cascade, Name, Routine, Table};
+use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain};
+use super::{Fault, FaultKind, TransactionId, fault};
+
+pub struct Sqlite {
+    connection: SqliteConnection,
+}
+
+pub fn options(url: &str, base: &Path, timeout: Duration) -> sqlx::Result<SqliteConnectOptions> {
+    if url.contains(":memory:") || url.contains("mode=memory") {
+        return Err(sqlx::Error::Configuration("a database in memory has no tables".into()));
+    }
+    let options = url.parse::<SqliteConnectOptions>()?;
+    let path = base.join(options.get_filename());
+    // Rows are handed over from SQLite's thread; a whole batch should fit without a wait.
+    let options = options.filename(path).busy_timeout(timeout).row_buffer_size(1024);
+    Ok(options.statement_cache_capacity(CACHED_STATEMENTS).disable_statement_logging())
+}
+
+/// Makes a new database file from a script.
+pub async fn create_database(path: &Path, script: &'static str) -> Result<(), Fault> {
+    let options = SqliteConnectOptions::new().filename(path).create_if_missing(true);
+    let mut link = Box::new(Sqlite::connect(&options).await?);
+    link.script(script).await?;
+    link.close().await;
+    Ok(())
+}
+
+impl Sqlite {
+    pub async fn connect(options: &SqliteConnectOptions) -> Result<Sqlite, Fault> {
+        Ok(Sqlite { connection: options.connect().await.map_err(to_fault)? })
+    }
+}
+
+#[async_trait]
+impl Link for Sqlite {
+    async fn query(
+        &mut self,
+        sql: Arc<str>,
+        params: Vec<Param>,
+        each: RowSink<'_>,
+    ) -> Result<u64, Fault> {
+        let query = params.into_iter().fold(sqlx::query(AssertSqlSafe(sql)), values::attach);
+        let affected = SqliteQueryResult::rows_affected;
+        drain(&mut self.connection, query, values::decode, affected, each).await.map_err(to_fault)
+    }
+
+    async fn script(&mut self, sql: &'static str) -> Result<(), Fault> {
+        self.connection.execute(sql).await.map(drop).map_err(to_fault)
+    }
+
+    /// There is one writer at a time, so it needs no name.
+    async fn begin(&mut self) -> Result<TransactionId, Fault> {
+        self.script("BEGIN IMMEDIATE").await.map(|()| TransactionId(String::new()))
+    }
+
+    async fn has_ended(&mut self, _: &TransactionId) -> Result<bool, Fault> {
+        self.script("BEGIN IMMEDIATE; ROLLBACK").await.map(|()| true)
+    }
+
+    async fn close(self: Box<Self>) {
+        _ = self.connection.close().await;
+    }
+
+    async fn table(&mut self, name: &Name) -> Result<Option<Table>, Fault> {
+        catalog::table(self, name).await
+    }
+
+    async fn cascades(&mut self, table: &Table) -> Result<Vec<Cascade>, Fault> {
+        catalog::cascades(self, table).await
+    }
+
+    async fn routine(&mut self, _: &str) -> Result<Option<Routine>, Fault> {
+        Ok(None)
+    }
+
+    async fn describe(&mut self, sql: &str) -> Result<Described, Fault> {
+        catalog::describe(self, sql).await
+    }
+}
+
+fn to_fault(error: sqlx::Error) -> Fault {
+    Fault::from_driver(&error, classify)
+}
+
+fn classify(error: &dyn DatabaseError) -> (FaultKind, &'static str) {
+    // The low byte of an extended result code is its primary code.
+    match error.code().and_then(|code| code.parse::<u32>().ok()).unwrap_or_default() & 0xff {
+        1 if error.message().starts_with("no such") => fault::OUTDATED,
+        1 | 19 => fault::REJECTED,
+        // The busy timeout has passed.
+        5 | 6 => (FaultKind::Timeout, fault::LOCKED.1),
+        8 | 13 => fault::READ_ONLY,
+        18 | 20 => fault::MISFIT,
+        _ => fault::UNAVAILABLE,
+    }
+}

@@ -1,0 +1,135 @@
+//! Running a batch of writes inside one open transaction.
+//!
+//! The batch is cut into rounds. A round holds steps of one route that touch different rows, so it
+//! can lock, read and write them together. Each run's steps keep their order, and no other step
+//! comes between those of one write.
+
+mod fields;
+mod row_edits;
+mod sql_writer;
+mod table_writer;
+
+use std::collections::{HashSet, VecDeque};
+
+pub use sql_writer::{Changes, Mutation, Probe, SqlWriter};
+pub use table_writer::TableWriter;
+
+use super::link::Link;
+use super::plan::Plan;
+use super::{Fault, Locking, Pending, Step};
+use crate::error::Result;
+use crate::key::{ByIdentity, Scope};
+use crate::op::{Answer, Op};
+use crate::route::{Route, Router};
+
+pub enum Writer {
+    None,
+    Table(Box<TableWriter>),
+    Sql(Box<SqlWriter>),
+}
+
+/// The open transaction, and the keys that it has affected so far.
+pub struct Stage<'a> {
+    pub link: &'a mut dyn Link,
+    pub router: &'a Router,
+    pub plans: &'a [Plan],
+    pub locking: Locking,
+    pub limit_bytes: usize,
+    pub affected: Vec<Scope>,
+}
+
+/// A step, and the index of its write.
+type Queued<'a> = (usize, &'a Step);
+
+impl Writer {
+    pub fn describe(&self) -> String {
+        match self {
+            Writer::None => "none".into(),
+            Writer::Table(writer) => writer.describe(),
+            Writer::Sql(writer) => writer.describe(),
+        }
+    }
+}
+
+impl Stage<'_> {
+    pub async fn run(
+        &mut self,
+        writes: &[Pending<'_>],
+    ) -> std::result::Result<Vec<Result<Vec<Answer>>>, Fault> {
+        let mut runs: Vec<VecDeque<Queued>> = Vec::new();
+        for (index, write) in writes.iter().enumerate() {
+            if index == 0 || writes[index - 1].run != write.run {
+                runs.push(VecDeque::new());
+            }
+            runs.last_mut()
+                .into_iter()
+                .for_each(|run| run.extend(write.steps.iter().map(|it| (index, it))));
+        }
+        let mut answers: Vec<Result<Vec<Answer>>> = vec![Ok(Vec::new()); writes.len()];
+        while let Some(round) = self.next_round(&mut runs) {
+            let steps: Vec<&Step> = round.iter().map(|(_, step)| *step).collect();
+            for ((write, _), outcome) in round.into_iter().zip(self.run_round(&steps).await?) {
+                match (outcome, &mut answers[write]) {
+                    (Ok(answer), Ok(so_far)) => so_far.push(answer),
+                    // Its other steps must be undone, which takes the whole transaction.
+                    (Err(refusal), _) if writes[write].steps.len() > 1 => {
+                        return Err(Fault::refused(refusal));
+                    }
+                    (outcome, answer) => *answer = outcome.map(|answer| vec![answer]),
+                }
+            }
+        }
+        self.affected.sort_unstable();
+        self.affected.dedup();
+        Ok(answers)
+    }
+
+    async fn run_round(
+        &mut self,
+        steps: &[&Step],
+    ) -> std::result::Result<Vec<Result<Answer>>, Fault> {
+        let route = self.router.route(steps[0].key.place.route);
+        steps.iter().for_each(|step| route.cover(step.key.place, &mut self.affected));
+        match &self.plans[route.id.index()].writer {
+            Writer::Table(writer) => writer.apply(self, route, steps).await,
+            Writer::Sql(writer) => Ok(vec![writer.apply(self, route, steps[0]).await?]),
+            Writer::None => unreachable!("a route's powers were checked"),
+        }
+    }
+
+    fn next_round<'s>(&self, runs: &mut Vec<VecDeque<Queued<'s>>>) -> Option<Vec<Queued<'s>>> {
+        runs.retain(|run| !run.is_empty());
+        let (lead, followers) = runs.split_first_mut()?;
+        let first = lead.pop_front()?;
+        let (route, mut round) = (self.router.route(first.1.key.place.route), vec![first]);
+        let mut rows = HashSet::<_, ByIdentity>::from_iter([first.1.key.place.identity]);
+        let mut fits = |step: &Step| {
+            step.key.place.route == route.id
+                && matches!(step.op, Op::Delete) == matches!(first.1.op, Op::Delete)
+                && self.may_share(route, step)
+                && rows.insert(step.key.place.identity)
+        };
+        if !self.may_share(route, first.1) {
+            return Some(round);
+        }
+        round.extend(std::iter::from_fn(|| lead.pop_front_if(|(_, step)| fits(step))));
+        if lead.front().is_some_and(|next| round.last().is_some_and(|last| last.0 == next.0)) {
+            return Some(round);
+        }
+        for run in followers {
+            while let Some(&(write, _)) = run.front()
+                && let steps = run.iter().take_while(|it| it.0 == write).count()
+                && run.iter().take(steps).all(|(_, step)| fits(step))
+            {
+                round.extend(run.drain(..steps));
+            }
+        }
+        Some(round)
+    }
+
+    /// An irregular key may be another's row, and a trigger may change a row that was read.
+    fn may_share(&self, route: &Route, step: &Step) -> bool {
+        let Writer::Table(writer) = &self.plans[route.id.index()].writer else { return false };
+        !step.key.place.irregular && (step.op.is_blind() || !writer.has_triggers())
+    }
+}

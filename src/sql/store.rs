@@ -1,0 +1,83 @@
+//! The seam between the cache and the database. Tests put a fake behind it to force schedules.
+
+use async_trait::async_trait;
+
+use super::Fault;
+use crate::error;
+use crate::key::{Key, Place, RouteId, Scope};
+use crate::op::{Answer, Op};
+use crate::value::Packed;
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub key: Key,
+    pub op: Op,
+}
+
+/// One write of a batch. Its steps take effect together or not at all.
+#[derive(Clone, Copy)]
+pub struct Pending<'a> {
+    /// Writes of one run are adjacent, and take effect in their order.
+    pub run: usize,
+    pub steps: &'a [Step],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Locking {
+    Wait,
+    /// For a batch that several clients share: one locked row must not hold them all up.
+    NoWait,
+}
+
+/// Lets any connection ask whether a transaction has ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TransactionId(pub String);
+
+/// An open transaction whose statements have run.
+pub struct Staged {
+    pub transaction: TransactionId,
+    pub affected: Vec<Scope>,
+    /// For each write, its steps' answers, or why it was left out.
+    pub answers: Vec<error::Result<Vec<Answer>>>,
+}
+
+pub enum Commit {
+    Committed,
+    Aborted(Fault),
+    Unknown(Fault),
+}
+
+#[async_trait]
+pub trait Store: Send + Sync {
+    async fn connect(&self) -> Result<Box<dyn Session>, Fault>;
+
+    /// How many write transactions can make progress at once.
+    fn max_writers(&self) -> usize;
+}
+
+/// One connection. If a call is dropped half way, drop the session too.
+#[async_trait]
+pub trait Session: Send {
+    /// Loads keys of one route; `None` is a key with no row.
+    async fn read(&mut self, keys: &[&Key]) -> Result<Vec<error::Result<Option<Packed>>>, Fault>;
+
+    /// Follow with [`Self::commit`] or, also after a fault, [`Self::rollback`].
+    async fn stage(&mut self, writes: &[Pending<'_>], locking: Locking) -> Result<Staged, Fault>;
+
+    async fn commit(&mut self) -> Commit;
+
+    async fn rollback(&mut self) -> Result<(), Fault>;
+
+    /// True once the transaction is rolled back, or committed and visible.
+    async fn has_ended(&mut self, transaction: &TransactionId) -> Result<bool, Fault>;
+
+    async fn count_keys(&mut self, route: RouteId) -> Result<usize, Fault>;
+
+    async fn scan_keys(
+        &mut self,
+        route: RouteId,
+        each: &mut (dyn FnMut(Place) + Send),
+    ) -> Result<(), Fault>;
+
+    async fn close(self: Box<Self>);
+}

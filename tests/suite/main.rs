@@ -1,0 +1,48 @@
+//! The `forebay` binary as users meet it: over sockets, in front of real databases.
+//!
+//! Tests that need a server are ignored under plain `cargo test`; `tests/run` starts the servers.
+
+/// Runs each function, which takes a fresh [`support::Db`], on every kind of database.
+macro_rules! on_each_database {
+    ($($test:ident),* $(,)?) => {
+        mod sqlite {
+            $(#[test]
+            fn $test() {
+                super::$test(crate::support::Db::sqlite());
+            })*
+        }
+        on_each_server!($($test),*);
+    };
+}
+
+macro_rules! on_each_server {
+    ($($test:ident),* $(,)?) => {
+        on_server!(postgres: $($test),*);
+        on_server!(mariadb: $($test),*);
+    };
+}
+
+macro_rules! on_server {
+    ($server:ident: $($test:ident),*) => {
+        mod $server {
+            $(#[test]
+            #[ignore = "needs the servers of tests/run"]
+            fn $test() {
+                super::$test(crate::support::Db::$server());
+            })*
+        }
+    };
+}
+
+mod clients;
+mod command_line;
+mod commands;
+mod invalidation;
+mod keys;
+mod linearizability;
+mod load;
+mod outages;
+mod protocol;
+mod schema;
+mod support;
+mod types;

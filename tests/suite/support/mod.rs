@@ -1,0 +1,15 @@
+mod client;
+mod db;
+mod process;
+mod proxy;
+mod relay;
+
+pub use client::{Client, Reply};
+pub use db::{Db, Engine, Sql};
+pub use process::{Process, eventually, free_port};
+pub use proxy::{Forebay, check};
+pub use relay::Relay;
+
+pub fn server_address(variable: &str) -> String {
+    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; use tests/run"))
+}

@@ -1,0 +1,89 @@
+//! The real binary.
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+
+use super::{Client, Db, Process};
+
+pub struct Forebay {
+    pub process: Process,
+    pub address: SocketAddr,
+    log: Arc<Mutex<String>>,
+}
+
+/// `settings` is TOML that follows the lines of `[database]`, or a whole file that has its own.
+fn config_file(db: &Db, settings: &str) -> PathBuf {
+    // Long, so that a busy machine fails no test.
+    let database = "[database]\nurl = \"$URL\"\ntimeout = \"30s\"\n";
+    let head = if settings.contains("[database]") { "" } else { database };
+    let path = db.directory.path().join(format!("{:x}.toml", fastrand::u64(..)));
+    std::fs::write(
+        &path,
+        format!("listen = \"127.0.0.1:0\"\n{head}{settings}").replace("$URL", &db.url),
+    )
+    .unwrap();
+    path
+}
+
+/// What `forebay check` prints: its report, or its error.
+pub fn check(db: &Db, settings: &str) -> Result<String, String> {
+    let output = Forebay::command()
+        .args(["check", "--config"])
+        .arg(config_file(db, settings))
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    assert!(matches!(output.status.code(), Some(0 | 1)), "{output:?}");
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+impl Forebay {
+    pub fn command() -> Command {
+        Command::new(env!("CARGO_BIN_EXE_forebay"))
+    }
+
+    pub fn serve(db: &Db, settings: &str) -> Forebay {
+        Forebay::spawn(
+            Forebay::command().args(["serve", "--config"]).arg(config_file(db, settings)),
+        )
+    }
+
+    pub fn spawn(command: &mut Command) -> Forebay {
+        let mut process = Process::spawn(command.stderr(Stdio::piped()));
+        let mut lines =
+            BufReader::new(process.0.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let mut early = String::new();
+        let address = lines.by_ref().find_map(|line| {
+            early += &format!("{line}\n");
+            line.split_once("listening address=")?.1.split(' ').next()?.parse().ok()
+        });
+        let address = address.unwrap_or_else(|| panic!("Forebay did not start:\n{early}"));
+        let log = Arc::new(Mutex::new(early));
+        let collected = log.clone();
+        std::thread::spawn(move || {
+            lines.for_each(|line| *collected.lock().unwrap() += &format!("{line}\n"))
+        });
+        Forebay { process, address, log }
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect(self.address)
+    }
+
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+}
+
+impl Drop for Forebay {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("Forebay's log:\n{}", self.log());
+        } else {
+            assert!(!self.log().contains("panicked"), "{}", self.log());
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! A TCP relay to a test's server, which can hold back what is sent to it.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::spawn;
+
+use super::eventually;
+
+pub struct Relay {
+    pub url: String,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    released: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// A connection stalls at a packet that holds this.
+    trigger: Option<&'static str>,
+    stalled: usize,
+}
+
+impl Relay {
+    /// `url` names the server as `...@host:port/...`.
+    pub fn to(url: &str) -> Relay {
+        let server = url.rsplit(['@']).next().unwrap().split('/').next().unwrap().to_owned();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let relay = Relay {
+            url: url.replace(&server, &listener.local_addr().unwrap().to_string()),
+            shared: Arc::default(),
+        };
+        let shared = relay.shared.clone();
+        spawn(move || {
+            for client in listener.incoming().map_while(Result::ok) {
+                let Ok(server) = TcpStream::connect(&server) else { continue };
+                let (client_copy, server_copy) =
+                    (client.try_clone().unwrap(), server.try_clone().unwrap());
+                let shared = shared.clone();
+                spawn(move || forward(client, server, Some(&shared)));
+                spawn(move || forward(server_copy, client_copy, None));
+            }
+        });
+        relay
+    }
+
+    /// The empty text stalls everything.
+    pub fn stall_at(&self, text: &'static str) {
+        self.shared.state.lock().unwrap().trigger = Some(text);
+    }
+
+    pub fn wait_for_stall(&self) {
+        eventually("a packet is held", || self.shared.state.lock().unwrap().stalled > 0);
+    }
+
+    pub fn release(&self) {
+        *self.shared.state.lock().unwrap() = State::default();
+        self.shared.released.notify_all();
+    }
+}
+
+fn forward(mut from: TcpStream, mut to: TcpStream, gate: Option<&Shared>) {
+    let mut buffer = vec![0; 1 << 16];
+    _ = to.set_nodelay(true);
+    while let Ok(length @ 1..) = from.read(&mut buffer) {
+        if let Some(gate) = gate {
+            let text = String::from_utf8_lossy(&buffer[..length]);
+            let holds = |state: &mut State| {
+                state
+                    .trigger
+                    .is_some_and(|it| text.split("COMMITTED").any(|part| part.contains(it)))
+            };
+            let mut state = gate.state.lock().unwrap();
+            state.stalled += usize::from(holds(&mut state));
+            drop(gate.released.wait_while(state, holds));
+        }
+        if to.write_all(&buffer[..length]).is_err() {
+            break;
+        }
+    }
+    _ = to.shutdown(Shutdown::Write);
+}
