@@ -1,6 +1,6 @@
 //! What a key holds, borrowed from the local tier, the plain keyspace or a locked row.
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use indexmap::IndexMap;
 
 use crate::clock::Moment;
@@ -137,27 +137,29 @@ impl<'a> Fields<'a> {
 }
 
 /// Appends a RESP length line such as `$5\r\n`.
-#[inline]
-pub fn put_length(out: &mut impl BufMut, marker: u8, length: usize) {
+#[inline(always)]
+pub fn put_length(out: &mut Vec<u8>, marker: u8, length: usize) {
     let digit = |place: usize| b'0' + (length / place % 10) as u8;
     // Fixed-size stores for the common lengths: a copy of unknown size is a call.
     match length {
-        0..10 => out.put_slice(&[marker, digit(1), b'\r', b'\n']),
-        10..100 => out.put_slice(&[marker, digit(10), digit(1), b'\r', b'\n']),
-        100..1000 => out.put_slice(&[marker, digit(100), digit(10), digit(1), b'\r', b'\n']),
+        0..10 => out.extend_from_slice(&[marker, digit(1), b'\r', b'\n']),
+        10..100 => out.extend_from_slice(&[marker, digit(10), digit(1), b'\r', b'\n']),
+        100..1000 => {
+            out.extend_from_slice(&[marker, digit(100), digit(10), digit(1), b'\r', b'\n'])
+        }
         _ => {
-            out.put_u8(marker);
-            out.put_slice(itoa::Buffer::new().format(length).as_bytes());
-            out.put_slice(b"\r\n");
+            out.push(marker);
+            out.extend_from_slice(itoa::Buffer::new().format(length).as_bytes());
+            out.extend_from_slice(b"\r\n");
         }
     }
 }
 
 #[inline]
-pub fn put_bulk(out: &mut impl BufMut, bytes: &[u8]) {
+pub fn put_bulk(out: &mut Vec<u8>, bytes: &[u8]) {
     put_length(out, b'$', bytes.len());
-    out.put_slice(bytes);
-    out.put_slice(b"\r\n");
+    out.extend_from_slice(bytes);
+    out.extend_from_slice(b"\r\n");
 }
 
 fn take_bulk<'a>(packed: &mut &'a [u8]) -> Option<&'a [u8]> {

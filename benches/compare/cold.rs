@@ -26,7 +26,7 @@ pub fn run(postgres: &Postgres) {
         ("durable SET, depth 16", &writing, &set, 16, &update, None),
     ];
     for (label, settings, exchange, depth, statement, target) in cases {
-        let script = format!("\\set id random(0, {ROWS} - 1)\n{statement}");
+        let script = format!("\\set id random(0, {ROWS} - 1)\n{statement};\n");
         let measure = |contestant| match contestant {
             0 => {
                 let forebay = Server::forebay(postgres, Cores::All, settings);

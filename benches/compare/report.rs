@@ -1,6 +1,8 @@
 //! Interleaved rounds, and their medians.
 
-const ROUNDS: usize = 5;
+fn rounds() -> usize {
+    std::env::var("ROUNDS").map_or(5, |count| count.parse().expect("ROUNDS is a number"))
+}
 
 /// Each contestant's figure in each round.
 pub struct Rounds(Vec<Vec<f64>>);
@@ -14,7 +16,7 @@ impl Rounds {
     /// Contestant 0 is Forebay. Each round starts with another contestant.
     pub fn run(contestants: usize, mut measure: impl FnMut(usize) -> f64) -> Rounds {
         let mut figures = vec![Vec::new(); contestants];
-        for turn in 0..ROUNDS * contestants {
+        for turn in 0..rounds() * contestants {
             let contestant = (turn + turn / contestants) % contestants;
             figures[contestant].push(measure(contestant));
         }
@@ -25,7 +27,7 @@ impl Rounds {
     pub fn print(&self, label: &str, target: Option<f64>) {
         let best_peer =
             |round: usize| self.0[1..].iter().map(|peer| peer[round]).fold(0.0, f64::max);
-        let ratio = median((0..ROUNDS).map(|round| self.0[0][round] / best_peer(round)).collect());
+        let ratio = median((0..rounds()).map(|round| self.0[0][round] / best_peer(round)).collect());
         let rates: String =
             self.0.iter().map(|it| format!(" {:.0}k |", median(it.clone()) / 1e3)).collect();
         let verdict = |target| format!("{target}×{}", if ratio >= target { "" } else { " MISSED" });

@@ -5,7 +5,9 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::error;
 use crate::key::{Key, Place, RouteId};
-use crate::sql::{Commit, Fault, Locking, Pending, Session, Staged, Store, TransactionId};
+use crate::sql::{
+    Commit, Fault, Locking, Pending, Session, SessionId, Staged, Store, TransactionId,
+};
 use crate::value::Packed;
 
 pub type Rows = Vec<error::Result<Option<Packed>>>;
@@ -46,6 +48,14 @@ impl Store for Puppet {
 
 #[async_trait]
 impl Session for Puppet {
+    fn id(&self) -> SessionId {
+        SessionId(String::new())
+    }
+
+    async fn stop(&mut self, _: &SessionId) -> Result<(), Fault> {
+        Ok(())
+    }
+
     async fn read(&mut self, keys: &[&Key]) -> Result<Rows, Fault> {
         self.ask(|answer| Call::Read(keys.iter().copied().cloned().collect(), answer)).await
     }

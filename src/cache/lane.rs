@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Cache;
 use super::queue::Job;
-use crate::sql::{Fault, Session, Store};
+use crate::sql::{Fault, FaultKind, Session, SessionId, Store};
 
 /// Opened when it is first needed, and again after it is lost.
 #[derive(Default)]
@@ -27,8 +27,8 @@ impl Lane {
     }
 
     /// Closes the connection, which also rolls back what is open on it.
-    pub fn discard(&mut self) {
-        self.0 = None;
+    pub fn discard(&mut self) -> Option<SessionId> {
+        self.0.take().map(|session| session.id())
     }
 }
 
@@ -49,14 +49,21 @@ impl Cache {
                     let pace = self.run_loads(&mut lane, route, loads).await;
                     self.queue.lock().finish_read(route, pace);
                 }
-                Job::Write(runs) => {
-                    self.run_writes(&mut lane, &runs).await;
-                    self.queue.lock().finish_write(&runs);
+                Job::Write(mut runs) => {
+                    self.run_writes(&mut lane, &mut runs).await;
+                    self.queue.lock().finish_write(runs);
                 }
             }
         }
         if let Some(session) = lane.0 {
             _ = timeout(self.timeout, session.close()).await;
+        }
+    }
+
+    /// The server goes on with a statement that we have given up on, and holds its locks.
+    pub(super) fn abandon(&self, lane: &mut Lane, fault: &Fault) {
+        if let Some(session) = lane.discard().filter(|_| fault.kind == FaultKind::Timeout) {
+            self.doubts.add_abandoned(session);
         }
     }
 

@@ -102,7 +102,7 @@ impl Cache {
     /// Drops every spelling of a key, and says whether a value was cached for it.
     pub fn evict(&self, place: Place, now: Moment) -> bool {
         let was_cached = (self.fences.tier().reader().get(place.identity))
-            .is_some_and(|entry| self.fences.is_live(entry, now) && entry.value().exists());
+            .is_some_and(|entry| self.fences.is_live(&entry, now) && entry.value().exists());
         let mut scopes = Vec::new();
         self.router.route(place.route).cover(place, &mut scopes);
         self.fences.evict(&scopes);

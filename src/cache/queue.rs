@@ -1,6 +1,6 @@
 //! Work that waits for a connection, and which of it goes next.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use super::write::{MAX_BATCH_STEPS, Write};
@@ -23,10 +23,11 @@ pub struct Queue {
     waiting: Vec<RouteId>,
     queued_loads: usize,
     runs: VecDeque<Run>,
-    /// The rows that lanes are writing. Two lanes on one row would only wait for each other, and a
-    /// SQL route may have no row to lock between its read and its write.
-    claimed: HashSet<Identity, ByIdentity>,
+    /// The rows that lanes are writing, counted. Two lanes on one row would only wait for each other.
+    claimed: HashMap<Identity, usize, ByIdentity>,
     writers: usize,
+    /// The only writer must stay the only one.
+    is_writer_alone: bool,
     max_writers: usize,
     /// So that a slow route cannot take every connection.
     max_lanes_per_route: usize,
@@ -53,6 +54,8 @@ pub struct Run {
     arrival: u64,
     pub writes: Vec<Arc<Write>>,
     rows: Vec<Identity>,
+    /// It depends on what it reads and may have no row to lock, so no other lane may write meanwhile.
+    runs_alone: bool,
 }
 
 pub enum Job {
@@ -74,7 +77,8 @@ impl Queue {
             waiting: Vec::new(),
             queued_loads: 0,
             runs: VecDeque::new(),
-            claimed: HashSet::default(),
+            claimed: HashMap::default(),
+            is_writer_alone: false,
             writers: 0,
             max_writers: half.min(max_writers),
             max_lanes_per_route: half,
@@ -100,11 +104,21 @@ impl Queue {
         Ok(loads.len() == 1)
     }
 
-    pub fn push_run(&mut self, writes: &[Arc<Write>], rows: Vec<Identity>) -> Result<(), Error> {
+    pub fn push_run(
+        &mut self,
+        writes: &[Arc<Write>],
+        rows: Vec<Identity>,
+        runs_alone: bool,
+    ) -> Result<(), Error> {
         if self.runs.len() >= MAX_QUEUED_RUNS {
             return Err(FULL);
         }
-        self.runs.push_back(Run { arrival: self.arrivals, writes: writes.to_vec(), rows });
+        self.runs.push_back(Run {
+            arrival: self.arrivals,
+            writes: writes.to_vec(),
+            rows,
+            runs_alone,
+        });
         self.arrivals += 1;
         Ok(())
     }
@@ -120,7 +134,10 @@ impl Queue {
         });
         let oldest_read = heads.min();
         let is_older = |run: &Run| oldest_read.is_none_or(|(arrival, _)| run.arrival < arrival);
-        if self.writers < self.max_writers && self.runs.front().is_some_and(is_older) {
+        if self.writers < self.max_writers
+            && !self.is_writer_alone
+            && self.runs.front().is_some_and(is_older)
+        {
             let runs = self.take_runs();
             if !runs.is_empty() {
                 self.writers += 1;
@@ -147,7 +164,11 @@ impl Queue {
         while steps < MAX_BATCH_STEPS
             && let Some(run) = self.runs.pop_front()
         {
-            if run.rows.iter().any(|row| self.claimed.contains(row) || reserved.contains(row)) {
+            if run.runs_alone && self.writers > 0 {
+                passed.push(run);
+                break;
+            }
+            if run.rows.iter().any(|row| self.claimed.contains_key(row) || reserved.contains(row)) {
                 reserved.extend(run.rows.iter().copied());
                 passed.push(run);
             } else {
@@ -156,7 +177,11 @@ impl Queue {
             }
         }
         passed.into_iter().rev().for_each(|run| self.runs.push_front(run));
-        self.claimed.extend(taken.iter().flat_map(|run| &run.rows));
+        taken
+            .iter()
+            .flat_map(|run| &run.rows)
+            .for_each(|&row| *self.claimed.entry(row).or_default() += 1);
+        self.is_writer_alone = taken.iter().any(|run| run.runs_alone);
         taken
     }
 
@@ -165,10 +190,17 @@ impl Queue {
         (reads.lanes, reads.pace) = (reads.lanes - 1, pace.unwrap_or(reads.pace));
     }
 
-    pub fn finish_write(&mut self, runs: &[Run]) {
-        self.writers -= 1;
-        for row in runs.iter().flat_map(|run| &run.rows) {
-            self.claimed.remove(row);
+    pub fn release(&mut self, run: &mut Run) {
+        for row in run.rows.drain(..) {
+            match self.claimed.get_mut(&row) {
+                Some(count @ 2..) => *count -= 1,
+                _ => _ = self.claimed.remove(&row),
+            }
         }
+    }
+
+    pub fn finish_write(&mut self, mut runs: Vec<Run>) {
+        (self.writers, self.is_writer_alone) = (self.writers - 1, false);
+        runs.iter_mut().for_each(|run| self.release(run));
     }
 }

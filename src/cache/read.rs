@@ -11,7 +11,7 @@ use crate::clock::Moment;
 use crate::error::Result;
 use crate::fence::{Joined, Load};
 use crate::key::{Place, RouteId};
-use crate::local::{Entry, Reader};
+use crate::local::{Entry, Pinned, Reader};
 use crate::sql::{Fault, FaultKind};
 use crate::value::Packed;
 
@@ -34,10 +34,10 @@ impl Cache {
         place: Place,
         key: &[u8],
         now: Moment,
-    ) -> Option<&'r Entry> {
+    ) -> Option<Pinned<'r>> {
         let entry =
             reader.get(place.identity).filter(|it| self.fences.serves(it, place, key, now))?;
-        reader.note_hit(place.identity, entry);
+        reader.note_hit(&entry);
         Some(entry)
     }
 
@@ -97,7 +97,7 @@ impl Cache {
             self.fail_loads(&expired, &Fault::timeout());
             let Err(fault) = self.query(lane, route, &loads, &mut pace).await else { continue };
             if fault.ends_connection() {
-                lane.discard();
+                self.abandon(lane, &fault);
             }
             match fault.kind {
                 // The connection may have died while it was idle.

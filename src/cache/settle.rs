@@ -1,5 +1,6 @@
-//! Commits of unknown outcome. Their fences come down when the database shows that the transaction
-//! has ended, and never by a timer.
+//! What dropped connections leave behind. A statement that timed out is stopped on the server. The
+//! fences of a commit of unknown outcome come down when the database shows that its transaction has
+//! ended, and never by a timer.
 
 use std::time::Duration;
 
@@ -10,14 +11,16 @@ use tokio::time::{Instant, sleep};
 use super::Cache;
 use super::lane::{Lane, within};
 use crate::fence::Owner;
-use crate::sql::{Fault, TransactionId};
+use crate::sql::{Fault, SessionId, TransactionId};
 
 const POLL_PERIOD: Duration = Duration::from_millis(100);
+const MAX_ABANDONED: usize = 1024;
 
-/// Each holds a connection on the server or is about to be settled, which bounds their number.
 #[derive(Default)]
 pub struct Doubts {
+    /// Each holds a connection on the server or is about to be settled, which bounds their number.
     open: Mutex<Vec<(Owner, TransactionId)>>,
+    abandoned: Mutex<Vec<SessionId>>,
     added: Notify,
 }
 
@@ -25,6 +28,18 @@ impl Doubts {
     pub fn add(&self, owner: Owner, transaction: TransactionId) {
         self.open.lock().push((owner, transaction));
         self.added.notify_one();
+    }
+
+    pub fn add_abandoned(&self, session: SessionId) {
+        let mut abandoned = self.abandoned.lock();
+        if abandoned.len() < MAX_ABANDONED {
+            abandoned.push(session);
+        }
+        self.added.notify_one();
+    }
+
+    fn is_empty(&self) -> bool {
+        self.open.lock().is_empty() && self.abandoned.lock().is_empty()
     }
 }
 
@@ -34,7 +49,7 @@ impl Cache {
             self.doubts.added.notified().await;
             // A connection of its own: every lane may be stuck behind these very transactions.
             let mut lane = Lane::default();
-            while !self.doubts.open.lock().is_empty() {
+            while !self.doubts.is_empty() {
                 if self.ask_about_doubts(&mut lane).await.is_err() {
                     lane.discard();
                 }
@@ -44,6 +59,13 @@ impl Cache {
     }
 
     async fn ask_about_doubts(&self, lane: &mut Lane) -> Result<(), Fault> {
+        let abandoned = self.doubts.abandoned.lock().clone();
+        for other in abandoned {
+            let until = Instant::now() + self.timeout;
+            let session = lane.open(&*self.store, until).await?;
+            self.doubts.abandoned.lock().retain(|session| *session != other);
+            within(until, session.stop(&other)).await?;
+        }
         let open = self.doubts.open.lock().clone();
         for (owner, transaction) in open {
             let until = Instant::now() + self.timeout;

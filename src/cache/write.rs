@@ -16,7 +16,6 @@ use super::queue::Run;
 use crate::clock::Moment;
 use crate::error::{Error, Result};
 use crate::fence::Owner;
-use crate::key::Identity;
 use crate::op::Answer;
 use crate::sql::{Commit, Fault, FaultKind, Locking, Pending, Staged, Step};
 
@@ -74,20 +73,15 @@ impl Write {
 impl Cache {
     /// Queues writes that take effect in this order.
     pub fn submit(&self, writes: &[Arc<Write>]) {
-        let rows =
-            writes.iter().flat_map(|write| &write.steps).map(|step| self.row(step)).collect();
-        let queued = self.queue.lock().push_run(writes, rows);
+        let steps = writes.iter().flat_map(|write| &write.steps);
+        let runs_alone =
+            steps.clone().any(|it| self.router.route(it.key.place.route).reads_unlocked(&it.op));
+        let rows = steps.map(|step| step.key.place.identity).collect();
+        let queued = self.queue.lock().push_run(writes, rows, runs_alone);
         match queued {
             Ok(()) => self.wake_lane(),
             Err(full) => writes.iter().for_each(|write| write.answer(Err(full.clone()))),
         }
-    }
-
-    /// Where a SQL route's keys may be equal in ways that we cannot see, they all count as one row.
-    fn row(&self, step: &Step) -> Identity {
-        let route = self.router.route(step.key.place.route);
-        let is_one_row = !route.powers.is_table && route.has_irregular_keys();
-        if is_one_row { route.id.0.into() } else { step.key.place.identity }
     }
 
     pub async fn written(&self, write: &Write) -> Result<Vec<Answer>> {
@@ -98,7 +92,7 @@ impl Cache {
         write.outcome.get().cloned().unwrap_or(Err(if was_waiting { NOT_WRITTEN } else { UNKNOWN }))
     }
 
-    pub(super) async fn run_writes(&self, lane: &mut Lane, runs: &[Run]) {
+    pub(super) async fn run_writes(&self, lane: &mut Lane, runs: &mut [Run]) {
         let numbered = runs.iter().enumerate();
         let writes = numbered
             .flat_map(|(number, run)| run.writes.iter().map(move |it| (number, it.clone())));
@@ -111,6 +105,13 @@ impl Cache {
                 it.deadline <= now || it.state.load(SeqCst) != WAITING
             };
             attempt.writes.extract_if(.., is_late).for_each(|(_, it)| it.answer(Err(NOT_WRITTEN)));
+            // While this waits for a lock, the clients that have their answers can go on.
+            if attempt.locking == Locking::Wait && runs.len() > 1 {
+                let is_answered =
+                    |run: &&mut Run| run.writes.iter().all(|it| it.outcome.initialized());
+                runs.iter_mut().filter(is_answered).for_each(|run| self.queue.lock().release(run));
+                self.wake_lane();
+            }
             match self.transact(lane, &attempt).await {
                 Ok(()) => {}
                 Err(Failure::Late) => attempts.push_front(attempt),
@@ -193,14 +194,15 @@ impl Cache {
     }
 
     async fn roll_back(&self, lane: &mut Lane, after: Option<&Fault>) {
-        let until = Instant::now() + self.timeout;
-        if !after.is_some_and(Fault::ends_connection)
-            && let Ok(session) = lane.open(&*self.store, until).await
-            && within(until, session.rollback()).await.is_ok()
-        {
-            return;
+        if let Some(fault) = after.filter(|fault| fault.ends_connection()) {
+            return self.abandon(lane, fault);
         }
-        lane.discard();
+        let until = Instant::now() + self.timeout;
+        let rollback =
+            async { within(until, lane.open(&*self.store, until).await?.rollback()).await };
+        if rollback.await.is_err() {
+            lane.discard();
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use crate::clock::Moment;
 use crate::error::Result;
 use crate::fence::Load;
 use crate::key::Place;
-use crate::local::{Entry, Reader};
+use crate::local::{Entry, Pinned};
 use crate::resp::Args;
 use crate::route::Routed;
 use crate::value::{Found, Layout, Packed, Value};
@@ -44,19 +44,6 @@ impl Held {
         };
         Held::Copy(value, found.deadline)
     }
-}
-
-/// Brings these keys' entries into the processor's cache. Each loop's loads are independent of one
-/// another, so the processor has many in flight.
-#[inline]
-pub fn prefetch(reader: &Reader, keys: impl Iterator<Item = Routed>) {
-    let mut entries = SmallVec::<[&Entry; 32]>::new();
-    for routed in keys {
-        if let Routed::At(place) = routed {
-            entries.extend(reader.get(place.identity));
-        }
-    }
-    entries.iter().for_each(|entry| entry.prefetch());
 }
 
 pub async fn await_loads(
@@ -97,7 +84,7 @@ impl<'a> Turn<'a> {
     }
 
     #[inline]
-    fn hit(&mut self, place: Place, key: &[u8]) -> Option<&'a Entry> {
+    fn hit(&mut self, place: Place, key: &[u8]) -> Option<Pinned<'a>> {
         if !self.session.replies.is_idle() && self.earlier_loads(place).next().is_some() {
             return None;
         }
@@ -117,16 +104,16 @@ impl<'a> Turn<'a> {
         let keys = command.key_positions(args).filter_map(|position| args.get(position));
         let keys: Vec<_> = keys.map(|key| (key, router.locate(db, key))).collect();
         for group in keys.chunks(32) {
-            prefetch(self.reader, group.iter().map(|(_, routed)| *routed));
+            self.reader.prefetch(group.iter().filter_map(|(_, routed)| routed.identity()));
         }
         let counts = (self.value_hits, self.null_hits);
-        let mut found = Vec::with_capacity(keys.len());
-        found.extend(keys.iter().map_while(|&(key, routed)| match routed {
-            Routed::At(place) => self.hit(place, key).map(Entry::found),
-            Routed::Mistyped(_) => Some(Found::NIL),
-            Routed::Plain => None,
+        let mut hits = Vec::with_capacity(keys.len());
+        hits.extend(keys.iter().map_while(|&(key, routed)| match routed {
+            Routed::At(place) => self.hit(place, key),
+            Routed::Mistyped(_) | Routed::Plain => None,
         }));
-        if found.len() == keys.len() {
+        if hits.len() == keys.len() {
+            let found: Vec<_> = hits.iter().map(|entry| entry.found()).collect();
             return Ok(view(&Seen { args, found: &found, now: self.now }, self.out())?);
         }
         (self.value_hits, self.null_hits) = counts;

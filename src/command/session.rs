@@ -158,7 +158,7 @@ impl Session {
             }
         }
         if group.len() > 1 {
-            super::read::prefetch(&reader, group.iter().map(|(_, routed)| *routed));
+            reader.prefetch(group.iter().filter_map(|(_, routed)| routed.identity()));
         }
 
         let now = cache.clock.now();

@@ -132,10 +132,12 @@ impl Fences {
             let Scope::Key(place) = scope else { continue };
             let mut slot = self.slots.entry(place.identity).or_insert_with(|| Slot::new(place));
             slot.fences += 1;
-            let entry = self.tier.take(place.identity);
+            let had_entry = self.tier.take(place.identity);
             drop(slot);
             self.routes[place.route.index()].filter.add(place.identity);
-            entry.inspect(|_| self.tier.forget(place.identity));
+            if had_entry {
+                self.tier.forget(place.identity);
+            }
         }
         self.raised.entry(owner).or_default().extend(scopes);
     }
@@ -235,14 +237,14 @@ impl Fences {
             {
                 #[cfg(test)]
                 self.before_store.get().inspect(|hook| hook(self));
-                self.tier.put(identity, entry);
+                self.tier.put(entry);
                 stored = Some(entry);
             }
             if slot.is_idle() {
                 locked.remove();
             }
         }
-        stored.inspect(|entry| self.tier.admit(identity, entry));
+        stored.inspect(|entry| self.tier.admit(entry));
         load.answer(answer);
     }
 }

@@ -1,16 +1,13 @@
 //! One loaded key: its exact text, its value and its stamp, in a single allocation.
 
-use std::hint::black_box;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 use triomphe::ThinArc;
 
 use crate::clock::Moment;
-use crate::key::{Key, RouteId};
+use crate::key::{Identity, Key, RouteId};
 use crate::value::{Found, Layout, Packed, Value};
-
-const CACHE_LINE_BYTES: usize = 64;
 
 /// What decides whether an entry may still be served.
 #[derive(Clone, Copy, Debug)]
@@ -19,7 +16,8 @@ pub struct Stamp {
     pub generation: u64,
 }
 
-struct Header {
+pub(super) struct Header {
+    identity: Identity,
     deadline: AtomicU64,
     generation: u64,
     key_bytes: u32,
@@ -31,11 +29,12 @@ struct Header {
 }
 
 #[derive(Clone)]
-pub struct Entry(ThinArc<Header, u8>);
+pub struct Entry(pub(super) ThinArc<Header, u8>);
 
 impl Entry {
     pub(super) fn new(key: &Key, stamp: Stamp, serial: u32, value: &Packed) -> Entry {
         let header = Header {
+            identity: key.place.identity,
             deadline: AtomicU64::new(stamp.deadline.0),
             generation: stamp.generation,
             key_bytes: key.text.len() as u32,
@@ -91,11 +90,9 @@ impl Entry {
         self.header().deadline.fetch_min(deadline.0, Relaxed);
     }
 
-    /// Starts fetching the entry from memory, so that a group of lookups waits only once.
     #[inline]
-    pub fn prefetch(&self) {
-        let bytes = &self.0.slice;
-        black_box((bytes.get(CACHE_LINE_BYTES / 2).copied(), bytes.last().copied()));
+    pub fn identity(&self) -> Identity {
+        self.header().identity
     }
 
     pub fn size(&self) -> usize {

@@ -10,15 +10,18 @@
 
 mod entry;
 mod filter;
+mod index;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
+use crossbeam_epoch::{Guard, pin};
 use moka::sync::Cache;
-use papaya::{Guard, HashMap, LocalGuard};
 
 pub use entry::{Entry, Stamp};
 pub use filter::Filter;
+use index::Index;
+pub use index::{Pinned, SEGMENTS};
 
 use crate::key::{ByIdentity, Identity, Key};
 use crate::value::Packed;
@@ -27,8 +30,6 @@ use crate::value::Packed;
 const OVERHEAD_BYTES: usize = 400;
 /// Entries this large are freed at once, not with the index's next batch.
 const LARGE_BYTES: usize = 16 << 10;
-
-type Index = HashMap<Identity, Entry, ByIdentity>;
 
 #[derive(Clone, Copy)]
 struct Ticket {
@@ -47,7 +48,7 @@ pub struct Tier {
 /// Keeps the entries that it hands out alive. Hold it briefly.
 pub struct Reader<'t> {
     tier: &'t Tier,
-    guard: LocalGuard<'t>,
+    guard: Guard,
     period: u8,
 }
 
@@ -70,26 +71,24 @@ impl Tier {
     pub fn reader(&self) -> Reader<'_> {
         // Period 0 is left for entries that were never hit.
         let periods = self.admitted_bytes.load(Relaxed) / (self.capacity / 2);
-        Reader { tier: self, guard: self.index.guard(), period: (periods % 255) as u8 + 1 }
+        Reader { tier: self, guard: pin(), period: (periods % 255) as u8 + 1 }
     }
 
     pub fn entry(&self, key: &Key, stamp: Stamp, value: &Packed) -> Entry {
         Entry::new(key, stamp, self.serials.fetch_add(1, Relaxed), value)
     }
 
-    pub fn put(&self, identity: Identity, entry: &Entry) {
-        let guard = self.index.guard();
-        if self.index.insert(identity, entry.clone(), &guard).is_some_and(is_large) {
-            guard.flush();
-        }
+    pub fn put(&self, entry: &Entry) {
+        let guard = pin();
+        hurry_if_large(self.index.insert(entry.clone(), &guard).as_deref(), &guard);
     }
 
-    pub fn admit(&self, identity: Identity, entry: &Entry) {
+    pub fn admit(&self, entry: &Entry) {
         // An allocator rounds a block up by as much as an eighth, and pages are seldom full.
         let weight = entry.size() + entry.size() / 6 + OVERHEAD_BYTES;
         let ticket =
             Ticket { serial: entry.serial(), weight: weight.try_into().unwrap_or(u32::MAX) };
-        self.judge.insert(identity, ticket);
+        self.judge.insert(entry.identity(), ticket);
         // moka evicts after a number of inserts, however large they are.
         let (before, step) =
             (self.admitted_bytes.fetch_add(weight as u64, Relaxed), self.capacity / 64);
@@ -98,7 +97,8 @@ impl Tier {
         }
     }
 
-    pub fn take(&self, identity: Identity) -> Option<Entry> {
+    /// Returns whether there was an entry.
+    pub fn take(&self, identity: Identity) -> bool {
         remove_if(&self.index, identity, |_| true)
     }
 
@@ -113,18 +113,20 @@ impl Tier {
 
     /// Reclaims the entries that `is_dead` picks.
     pub fn sweep(&self, is_dead: impl Fn(&Entry) -> bool) {
-        let dead: Vec<Identity> =
-            self.reader().entries().filter(|(_, entry)| is_dead(entry)).map(|(id, _)| id).collect();
-        for identity in dead {
-            if remove_if(&self.index, identity, &is_dead).is_some() {
-                self.forget(identity);
+        for segment in 0..SEGMENTS {
+            let reader = self.reader();
+            for entry in reader.entries(segment).filter(|entry| is_dead(entry)) {
+                if remove_if(&self.index, entry.identity(), &is_dead) {
+                    self.forget(entry.identity());
+                }
             }
+            reader.guard.flush();
         }
         self.judge.run_pending_tasks();
     }
 
     pub fn entry_count(&self) -> usize {
-        self.index.len()
+        self.index.count()
     }
 
     pub fn used_bytes(&self) -> u64 {
@@ -136,36 +138,45 @@ impl Tier {
     }
 }
 
-fn is_large(entry: &Entry) -> bool {
-    entry.size() >= LARGE_BYTES
-}
-
-fn remove_if(index: &Index, identity: Identity, picks: impl Fn(&Entry) -> bool) -> Option<Entry> {
-    let guard = index.guard();
-    let (_, entry) = index.remove_if(&identity, |_, entry| picks(entry), &guard).ok()??;
-    if is_large(entry) {
+fn hurry_if_large(unlinked: Option<&Entry>, guard: &Guard) {
+    if unlinked.is_some_and(|entry| entry.size() >= LARGE_BYTES) {
         guard.flush();
     }
-    Some(entry.clone())
+}
+
+fn remove_if(index: &Index, identity: Identity, picks: impl Fn(&Entry) -> bool) -> bool {
+    let guard = pin();
+    let removed = index.remove_if(identity, picks, &guard);
+    hurry_if_large(removed.as_deref(), &guard);
+    removed.is_some()
 }
 
 impl Reader<'_> {
     /// Whatever is stored under `identity`. The caller compares its key and its stamp.
     #[inline]
-    pub fn get(&self, identity: Identity) -> Option<&Entry> {
-        self.tier.index.get(&identity, &self.guard)
+    pub fn get(&self, identity: Identity) -> Option<Pinned<'_>> {
+        self.tier.index.get(identity, &self.guard)
+    }
+
+    /// Starts fetching these keys' entries from memory, so that a group of lookups waits only once.
+    #[inline]
+    pub fn prefetch(&self, identities: impl Iterator<Item = Identity> + Clone) {
+        let (index, guard) = (&*self.tier.index, &self.guard);
+        identities.clone().for_each(|identity| index.prefetch_bucket(identity, guard));
+        identities.for_each(|identity| index.prefetch_entry(identity, guard));
     }
 
     /// moka hears of each entry's first hit in a period, which is inserts of half the capacity.
     /// That ranks entries as well as hearing of every hit, and leaves the others free of writes.
     #[inline]
-    pub fn note_hit(&self, identity: Identity, entry: &Entry) {
+    pub fn note_hit(&self, entry: &Entry) {
         if entry.is_first_hit_in(self.period) {
-            self.tier.note_demand(identity);
+            self.tier.note_demand(entry.identity());
         }
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = (Identity, &Entry)> {
-        self.tier.index.iter(&self.guard).map(|(identity, entry)| (*identity, entry))
+    /// The entries of one of the [`SEGMENTS`], live or not.
+    pub fn entries(&self, segment: usize) -> impl Iterator<Item = Pinned<'_>> {
+        self.tier.index.entries(segment, &self.guard)
     }
 }

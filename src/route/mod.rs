@@ -58,6 +58,8 @@ pub struct Powers {
     pub writes: bool,
     pub counts: bool,
     pub deletes: bool,
+    /// A write can lock its row, or rule out another's insert, before it looks at the value.
+    pub locks_rows: bool,
 }
 
 impl Lifetime {
@@ -83,7 +85,7 @@ impl Route {
     }
 
     /// The place of the key with these placeholder values, or the index of one of the wrong type.
-    #[inline]
+    #[inline(always)]
     pub fn place<'a>(
         &self,
         values: impl IntoIterator<Item = &'a [u8]>,
@@ -135,7 +137,7 @@ impl Route {
 
     /// Whether the route's settings let `op` reach the database.
     pub fn permits(&self, op: &Op) -> Result<()> {
-        let Powers { is_table, writes, counts, deletes } = self.powers;
+        let Powers { is_table, writes, counts, deletes, .. } = self.powers;
         if op.sets_expiry() && self.powers.changes_rows() {
             return Err(self.refusal("the row would not expire, since the route has no `expires`"));
         }
@@ -154,6 +156,12 @@ impl Route {
             (Op::Increment { .. }, Format::Json | Format::Rows) => Err(Error::NOT_INTEGER),
             _ => Ok(()),
         }
+    }
+
+    /// Whether `op` looks at a value that nothing keeps other writers from changing.
+    pub fn reads_unlocked(&self, op: &Op) -> bool {
+        let is_write = !matches!(op, Op::Delete | Op::Increment { .. });
+        !self.powers.locks_rows && is_write && (self.shape.has_fields() || !op.is_blind())
     }
 
     /// A counter that is below `min` already may still rise.
@@ -184,7 +192,13 @@ impl Route {
                 jitter: 0.0,
                 null_ttl: Duration::from_secs(30),
             },
-            powers: Powers { is_table: true, writes: true, counts: true, deletes: true },
+            powers: Powers {
+                is_table: true,
+                writes: true,
+                counts: true,
+                deletes: true,
+                locks_rows: true,
+            },
             bloom: false,
             min: None,
             seed: RandomState::default(),

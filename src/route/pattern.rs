@@ -91,7 +91,7 @@ impl Pattern {
     }
 
     /// Matches what follows the prefix.
-    #[inline]
+    #[inline(always)]
     pub(super) fn capture_into<'k>(
         &self,
         mut rest: &'k [u8],

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::Route;
 use super::pattern::Captures;
 use crate::glob;
-use crate::key::{Place, RouteId};
+use crate::key::{Identity, Place, RouteId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Routed {
@@ -13,6 +13,13 @@ pub enum Routed {
     /// The key matches the route's pattern, but no row can have it.
     Mistyped(RouteId),
     At(Place),
+}
+
+impl Routed {
+    #[inline]
+    pub fn identity(&self) -> Option<Identity> {
+        if let Routed::At(place) = self { Some(place.identity) } else { None }
+    }
 }
 
 pub struct Router {
@@ -49,7 +56,7 @@ impl Router {
         &self.routes[id.index()]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn locate(&self, db: usize, key: &[u8]) -> Routed {
         let mut captures = Captures::new();
         for route in self.root.candidates(key).iter().map(|&id| self.route(id)) {

@@ -55,6 +55,10 @@ impl Shape {
         self.columns.iter().position(|column| column.name == name)
     }
 
+    pub fn has_fields(&self) -> bool {
+        matches!(self.format, Format::Json | Format::Hash)
+    }
+
     /// The value of a key that has no row.
     pub fn empty(&self) -> Packed {
         if self.format == Format::Rows { Packed::string(b"[]".to_vec()) } else { Packed::NIL }

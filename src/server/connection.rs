@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
+use tokio::time::{Sleep, sleep};
+
 use crate::command::{Progress, Service, Session};
 use crate::resp::Inbox;
 
@@ -19,6 +21,8 @@ const ROUNDS_PER_POLL: usize = 16;
 /// Closing a socket with unread input resets it, which can destroy replies on their way.
 const LINGER: Duration = Duration::from_secs(1);
 
+const JAM_LIMIT: Duration = Duration::from_secs(60);
+
 struct Connection<S> {
     stream: S,
     inbox: Inbox,
@@ -27,6 +31,8 @@ struct Connection<S> {
     /// In the last round, which may have made room for more replies.
     has_sent: bool,
     has_input_ended: bool,
+    /// Runs while the client neither reads nor can be read from.
+    jam: Option<Pin<Box<Sleep>>>,
 }
 
 pub async fn run(
@@ -36,8 +42,15 @@ pub async fn run(
 ) {
     session.client.wake_when_dismissed(&poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
     let (inbox, progress) = (Inbox::default(), Progress::NeedsInput);
-    let mut connection =
-        Connection { stream, inbox, session, progress, has_sent: false, has_input_ended: false };
+    let mut connection = Connection {
+        stream,
+        inbox,
+        session,
+        progress,
+        has_sent: false,
+        has_input_ended: false,
+        jam: None,
+    };
     let ended = poll_fn(|cx| connection.poll(cx, &service)).await;
     let Connection { mut stream, session, inbox, .. } = connection;
     let is_idle = session.client.is_dismissed() && inbox.backlog_bytes() == 0;
@@ -72,11 +85,21 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             }
             if !(has_read || has_resolved || may_run || self.has_sent) {
                 self.session.replies.shrink();
-                return Poll::Pending;
+                return self.watch_for_jam(cx).map(Err);
             }
         }
         cx.waker().wake_by_ref();
         Poll::Pending
+    }
+
+    fn watch_for_jam(&mut self, cx: &mut Context) -> Poll<io::Error> {
+        if self.session.replies.unsent().is_empty() || self.wants_input() {
+            return Poll::Pending;
+        }
+        self.jam.get_or_insert_with(|| Box::pin(sleep(JAM_LIMIT))).as_mut().poll(cx).map(|()| {
+            tracing::warn!(client = %self.session.client.peer, "closed a connection that reads no replies");
+            io::ErrorKind::TimedOut.into()
+        })
     }
 
     fn is_done(&self) -> bool {
@@ -122,6 +145,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             Poll::Ready(0) => Err(io::ErrorKind::WriteZero.into()),
             Poll::Ready(bytes) => {
                 self.session.replies.mark_sent(bytes);
+                self.jam = None;
                 Ok(true)
             }
             Poll::Pending => Ok(false),

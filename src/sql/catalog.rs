@@ -39,6 +39,8 @@ pub struct Table {
     pub cannot_roll_back: bool,
     pub hides_rows: bool,
     pub sequences: Vec<Sequence>,
+    /// A column that gets a fresh number when an INSERT leaves it out, where no sequence says so.
+    pub auto_increment: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -168,10 +170,32 @@ impl Catalog {
         Ok(columns)
     }
 
+    /// The names in a statement that may be tables. If the parser took a word for a table that is
+    /// none, as it does with MySQL's `UPDATE IGNORE`, it may have missed one, so every word counts.
+    async fn names_in(&mut self, sql: &Template) -> Result<Vec<Name>, Fault> {
+        let (Syntax { relations, own_names, .. }, calls) = (Syntax::of(sql), sql.calls());
+        for name in &relations {
+            let is_explained =
+                own_names.iter().chain(&calls).any(|it| it.eq_ignore_ascii_case(name.split().1));
+            if !is_explained && self.table(name).await?.is_none() {
+                return Ok(sql.possible_names());
+            }
+        }
+        Ok(relations)
+    }
+
+    pub async fn reach_of(&mut self, sql: &Template) -> Result<Reach, Fault> {
+        let names = self.names_in(sql).await?;
+        self.reach(names, sql.calls()).await
+    }
+
     /// Follows views down to base tables.
-    pub async fn reach(&mut self, names: Vec<Name>, calls: Vec<String>) -> Result<Reach, Fault> {
+    pub async fn reach(
+        &mut self,
+        mut names: Vec<Name>,
+        mut calls: Vec<String>,
+    ) -> Result<Reach, Fault> {
         let (mut reach, mut seen) = (Reach::default(), HashSet::new());
-        let (mut names, mut calls) = (names, calls);
         while let Some(name) = names.pop() {
             let Some(table) = self.table(&name).await? else { continue };
             if !seen.insert(table.sql_name.clone()) {
@@ -181,7 +205,7 @@ impl Catalog {
                 None => reach.tables.push(table),
                 Some(Err(_)) => reach.hidden_by = Some(format!("the view {}", table.name)),
                 Some(Ok(query)) => {
-                    names.extend(Syntax::of(&query).relations);
+                    names.extend(self.names_in(&query).await?);
                     calls.extend(query.calls());
                 }
             }

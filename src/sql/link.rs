@@ -10,7 +10,7 @@ use sqlx::{Either, Execute, Executor};
 
 use super::catalog::{Cascade, Name, Routine, Table};
 use super::dialect::Dialect;
-use super::{Fault, TransactionId, mysql, postgres, sqlite};
+use super::{Fault, Locking, SessionId, TransactionId, mysql, postgres, sqlite};
 use crate::route::{Cell, Column};
 
 pub type Row = Vec<Cell>;
@@ -65,7 +65,11 @@ pub trait Link: Send {
     async fn script(&mut self, sql: &'static str) -> Result<(), Fault>;
 
     /// Opens a transaction in which every statement sees the latest commits.
-    async fn begin(&mut self) -> Result<TransactionId, Fault>;
+    async fn begin(&mut self, locking: Locking) -> Result<TransactionId, Fault>;
+
+    fn id(&self) -> SessionId;
+
+    async fn stop(&mut self, other: &SessionId) -> Result<(), Fault>;
 
     async fn has_ended(&mut self, transaction: &TransactionId) -> Result<bool, Fault>;
 

@@ -21,4 +21,4 @@ mod template;
 pub use fault::{Fault, FaultKind};
 pub use session::Database;
 pub use sqlite::create_database as create_sqlite;
-pub use store::{Commit, Locking, Pending, Session, Staged, Step, Store, TransactionId};
+pub use store::{Commit, Locking, Pending, Session, SessionId, Staged, Step, Store, TransactionId};

@@ -11,7 +11,9 @@ use super::dialect::Dialect;
 use super::link::{Endpoint, Link, Row, texts};
 use super::plan::{KeyScan, Plan, plan};
 use super::stage::Stage;
-use super::{Commit, Fault, FaultKind, Locking, Pending, Session, Staged, Store, TransactionId};
+use super::{
+    Commit, Fault, FaultKind, Locking, Pending, Session, SessionId, Staged, Store, TransactionId,
+};
 use crate::config::{Config, Problem};
 use crate::error::{self, Error};
 use crate::key::{Key, Place, RouteId};
@@ -87,6 +89,14 @@ impl Planned {
 
 #[async_trait]
 impl Session for Connected {
+    fn id(&self) -> SessionId {
+        self.link.id()
+    }
+
+    async fn stop(&mut self, other: &SessionId) -> Result<(), Fault> {
+        self.link.stop(other).await
+    }
+
     async fn read(&mut self, keys: &[&Key]) -> Result<Vec<error::Result<Option<Packed>>>, Fault> {
         let Planned { router, plans, limit_bytes, stats, .. } = &*self.database;
         let Some(route) = keys.first().map(|key| router.route(key.place.route)) else {
@@ -106,7 +116,7 @@ impl Session for Connected {
     }
 
     async fn stage(&mut self, writes: &[Pending<'_>], locking: Locking) -> Result<Staged, Fault> {
-        let transaction = self.link.begin().await?;
+        let transaction = self.link.begin(locking).await?;
         let Planned { router, plans, limit_bytes, .. } = &*self.database;
         let (link, limit_bytes) = (&mut *self.link, *limit_bytes);
         let mut stage = Stage { link, router, plans, locking, limit_bytes, affected: Vec::new() };

@@ -47,6 +47,10 @@ pub enum Commit {
     Unknown(Fault),
 }
 
+/// Lets another connection stop what a dropped one left running.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SessionId(pub String);
+
 #[async_trait]
 pub trait Store: Send + Sync {
     async fn connect(&self) -> Result<Box<dyn Session>, Fault>;
@@ -58,6 +62,11 @@ pub trait Store: Send + Sync {
 /// One connection. If a call is dropped half way, drop the session too.
 #[async_trait]
 pub trait Session: Send {
+    fn id(&self) -> SessionId;
+
+    /// Ends the server's side of a session that was dropped.
+    async fn stop(&mut self, other: &SessionId) -> Result<(), Fault>;
+
     /// Loads keys of one route; `None` is a key with no row.
     async fn read(&mut self, keys: &[&Key]) -> Result<Vec<error::Result<Option<Packed>>>, Fault>;
 

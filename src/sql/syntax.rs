@@ -17,12 +17,16 @@ use super::template::Template;
 pub struct Syntax {
     /// Every table that the statement names, and perhaps names that are no table.
     pub relations: Vec<Name>,
+    /// The names of its common table expressions.
+    pub own_names: Vec<String>,
     /// What a column may be qualified with.
     pub aliases: Vec<(String, Name)>,
     pub meetings: Vec<Meeting>,
     /// A column name may stand for an expression of a subquery.
     pub has_derived_tables: bool,
     pub action: Action,
+    /// Each column that is assigned or inserted, with the placeholder that is its whole value.
+    pub copies: Vec<(String, String)>,
     statement: Option<Statement>,
 }
 
@@ -44,9 +48,14 @@ pub enum Action {
     Call,
     /// An UPDATE or DELETE of one table, with a condition that can be run as a query.
     Filtered { table: Name, alias: Option<String>, assigned: Option<Vec<String>> },
-    /// One row: its columns, each with the placeholder that is its whole value, if one is.
-    /// `upserts` holds the columns that a conflict updates.
-    Insert { table: Name, listed: Vec<(String, Option<String>)>, upserts: Option<Vec<String>> },
+    /// One row.
+    Insert { table: Name, listed: Vec<String>, upsert: Option<Upsert> },
+}
+
+pub struct Upsert {
+    pub assigned: Vec<String>,
+    /// The unique key whose conflict it handles, if it names one.
+    pub key: Option<Vec<String>>,
 }
 
 pub enum Order {
@@ -134,22 +143,30 @@ impl Syntax {
         self.aliases.push((table.split().1.into(), table.clone()));
         let listed: Vec<String> = insert.columns.iter().map(last_word).collect::<Option<_>>()?;
         for (column, value) in listed.iter().zip(row.iter()) {
-            self.meet(None, column, value, true);
+            self.copy(column, value);
         }
-        let upserts = match &insert.on {
+        let upsert = match &insert.on {
             None => None,
-            Some(OnInsert::DuplicateKeyUpdate(set)) => Some(self.read_assignments(set)?),
+            Some(OnInsert::DuplicateKeyUpdate(set)) => {
+                Some(Upsert { assigned: self.read_assignments(set)?, key: None })
+            }
             Some(OnInsert::OnConflict(conflict)) => match &conflict.action {
                 OnConflictAction::DoNothing => None,
-                OnConflictAction::DoUpdate(it) => Some(self.read_assignments(&it.assignments)?),
+                OnConflictAction::DoUpdate(update) => {
+                    let key = match &conflict.conflict_target {
+                        Some(ast::ConflictTarget::Columns { columns, .. }) => {
+                            Some(columns.iter().map(|it| it.value.clone()).collect())
+                        }
+                        _ => None,
+                    };
+                    Some(Upsert { assigned: self.read_assignments(&update.assignments)?, key })
+                }
             },
             Some(_) => return None,
         };
         // REPLACE deletes whichever rows are in its way.
         let replaces = insert.replace_into || insert.or == Some(SqliteOnConflict::Replace);
-        let bound = row.iter().map(|value| placeholder(value).map(Into::into));
-        let listed = listed.into_iter().zip(bound).collect();
-        (!replaces).then_some(Action::Insert { table, listed, upserts })
+        (!replaces).then_some(Action::Insert { table, listed, upsert })
     }
 
     fn read_assignments(&mut self, assignments: &[ast::Assignment]) -> Option<Vec<String>> {
@@ -157,10 +174,15 @@ impl Syntax {
         for assignment in assignments {
             let AssignmentTarget::ColumnName(target) = &assignment.target else { return None };
             let column = last_word(target)?;
-            self.meet(None, &column, &assignment.value, true);
+            self.copy(&column, &assignment.value);
             columns.push(column);
         }
         Some(columns)
+    }
+
+    fn copy(&mut self, column: &str, value: &Expr) {
+        self.copies.extend(placeholder(value).map(|name| (column.into(), name.into())));
+        self.meet(None, column, value, true);
     }
 
     fn meet(&mut self, qualifier: Option<&str>, column: &str, value: &Expr, is_equal: bool) {
@@ -190,6 +212,8 @@ impl Visitor for Syntax {
 
     fn pre_visit_query(&mut self, query: &ast::Query) -> ControlFlow<()> {
         self.has_derived_tables |= query.with.is_some();
+        let tables = query.with.iter().flat_map(|with| &with.cte_tables);
+        self.own_names.extend(tables.map(|table| table.alias.name.value.clone()));
         ControlFlow::Continue(())
     }
 

@@ -13,6 +13,8 @@ on_each_database!(
     a_pipeline_has_the_effect_of_its_commands_one_by_one,
     a_write_that_breaks_a_constraint_fails_alone,
     mset_is_all_or_nothing,
+    a_partial_write_on_a_sql_route_leaves_other_columns_as_they_are,
+    a_conditional_upsert_has_one_winner_across_routes,
 );
 
 const ROUTES: &str = r#"
@@ -383,4 +385,64 @@ fn mset_is_all_or_nothing(db: Db) {
     ",
     );
     assert_eq!(db.run("SELECT email, bio FROM users WHERE id = 1"), "a,c");
+}
+
+fn upsert(db: &Db, columns: &str, values: &str, set: &str) -> String {
+    let conflict = db.pick([
+        "ON CONFLICT (id) DO UPDATE SET",
+        "ON CONFLICT (id) DO UPDATE SET",
+        "ON DUPLICATE KEY UPDATE",
+    ]);
+    format!("INSERT INTO t (id, {columns}) VALUES (:id, {values}) {conflict} {set}")
+}
+
+fn a_partial_write_on_a_sql_route_leaves_other_columns_as_they_are(db: Db) {
+    let time = db.pick(["DATETIME", "TIMESTAMP", "DATETIME"]);
+    db.run(&format!("CREATE TABLE t (id INT PRIMARY KEY, title TEXT, body TEXT, at {time});
+        INSERT INTO t VALUES (1, 'hidden', 'kept', '2024-01-01 10:00:00'), (2, 'shown', NULL, '2024-01-01 10:00:00')"));
+    let set = "title = :title, body = :body, at = :at";
+    let writes = [
+        format!("UPDATE t SET {set} WHERE id = :id"),
+        upsert(&db, "title, body, at", ":title, :body, :at", set),
+        format!("UPDATE t SET {set} WHERE id = :id AND title <> :title"),
+    ];
+    let read = "SELECT title, coalesce(body, 'none') AS body, at FROM t WHERE id = :id AND id > 1";
+    let route = |(at, write)| {
+        format!(
+            "[[route]]\nkey = 'w{at}:{{id}}'\nformat = 'hash'\nread = \"{read}\"\nwrite = '{write}'\n"
+        )
+    };
+    Forebay::serve(&db, &writes.iter().enumerate().map(route).collect::<String>()).client().expect(
+        "
+        HMSET w0:1 title a => OK
+        HMSET w0:2 title a => OK
+        HMSET w1:1 title b => OK
+        HMSET w1:2 title b => OK
+        HMSET w2:2 title c => !ERR needs the field `body`
+        HMSET w0:3 title a => !ERR matched no row
+        HMSET w1:3 title new => OK
+    ",
+    );
+    let stored = db.run("SELECT title, body, CAST(at AS CHAR(19)) FROM t ORDER BY id");
+    assert_eq!(stored, "b,kept,2024-01-01 10:00:00;b,NULL,2024-01-01 10:00:00;new,NULL,NULL");
+}
+
+fn a_conditional_upsert_has_one_winner_across_routes(db: Db) {
+    db.run("CREATE TABLE t (id INT PRIMARY KEY, name TEXT)");
+    let write = upsert(&db, "name", ":value", "name = :value");
+    let route = |name| {
+        format!(
+            "[[route]]\nkey = '{name}:{{id}}'\nread = 'SELECT name FROM t WHERE id = :id'\nwrite = '{write}'\n"
+        )
+    };
+    let forebay = Forebay::serve(&db, &["a", "b"].map(route).concat());
+    let mut clients = [("a", forebay.client()), ("b", forebay.client())];
+    for id in 0..100 {
+        clients
+            .iter_mut()
+            .for_each(|(route, client)| client.send(&format!("SETNX {route}:{id} x")));
+        let winners =
+            clients.iter_mut().map(|(_, client)| client.reply().to_string()).filter(|it| it == "1");
+        assert_eq!(winners.count(), 1, "key {id}");
+    }
 }

@@ -12,8 +12,9 @@ on_each_database!(
 const UUID: &str = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
 
 fn a_key_of_the_wrong_type_is_nil_with_no_query(db: Db) {
+    let uuid = if db.is_mysql() { "CHAR(36)" } else { "UUID" };
     db.run(&format!(
-        "CREATE TABLE t (id INT PRIMARY KEY, u UUID UNIQUE, name TEXT);
+        "CREATE TABLE t (id INT PRIMARY KEY, u {uuid} UNIQUE, name TEXT);
                      INSERT INTO t VALUES (0, NULL, 'zero'), (1, '{UUID}', 'one')"
     ));
     let forebay = Forebay::serve(
@@ -30,7 +31,7 @@ fn a_key_of_the_wrong_type_is_nil_with_no_query(db: Db) {
         key = "q:{id}"
         read = "SELECT name FROM t WHERE id = :id"
         [[route]]
-        key = "u:{u}"
+        key = "u:{u:uuid}"
         table = "t"
     "#,
     );
@@ -53,7 +54,7 @@ fn equal_spellings_are_never_left_stale(db: Db) {
     let cases = [
         ("INT", "7", vec!["7", "007", "+7"]),
         ("DECIMAL(20,2)", "1.5", vec!["1.5", "01.50"]),
-        (db.pick(["", "UUID", "UUID"]), UUID, vec![UUID, "A0EEBC999C0B4EF8BB6D6BB9BD380A11"]),
+        (db.pick_type(["", "UUID", "UUID"]), UUID, vec![UUID, "A0EEBC999C0B4EF8BB6D6BB9BD380A11"]),
         (caseless, "Bob", vec!["bob", "BOB"]),
         (
             db.pick(["TEXT COLLATE RTRIM", "CHAR(9)", "VARCHAR(9) COLLATE utf8mb4_bin"]),

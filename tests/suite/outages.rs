@@ -7,6 +7,7 @@ on_each_server!(
     a_frozen_database_gives_errors_and_no_late_write,
     a_commit_of_unknown_outcome_leaves_no_stale_entry,
     a_locked_row_fails_no_other_write,
+    a_statement_that_times_out_is_stopped_on_the_server,
 );
 
 fn serve(db: &Db, url: &str, timeout: &str) -> Forebay {
@@ -105,4 +106,17 @@ fn a_locked_sqlite_file_gives_errors_and_recovers() {
     other_program.run("COMMIT");
     insist(&forebay, "SET t:2 two", "OK");
     assert_eq!(db.run("SELECT name FROM t WHERE id < 3 ORDER BY id"), "n1;two");
+}
+
+fn a_statement_that_times_out_is_stopped_on_the_server(db: Db) {
+    let (forebay, mut other_program) = (serve(&db, &db.url, "500ms"), db.connect());
+    insist(&forebay, "GET t:1", "n1");
+    other_program.run(db.pick(["", "BEGIN; LOCK TABLE t", "LOCK TABLES t WRITE"]));
+    forebay.client().expect("GET t:2 => !DBERR within `timeout`");
+    let waiting = db.pick([
+        "",
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'",
+        "SELECT count(*) FROM information_schema.processlist WHERE db = DATABASE() AND state LIKE 'Waiting%'",
+    ]);
+    eventually("nothing waits for the lock", || db.run(waiting) == "0");
 }

@@ -231,3 +231,48 @@ fn sqlite_cells_are_read_by_storage_class_and_deferred_keys_fail_alone() {
     "#,
         );
 }
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
+fn mariadb_statements_that_hit_other_rows_than_they_seem_to() {
+    let db = Db::mariadb();
+    db.run("CREATE TABLE t (id INT PRIMARY KEY, email VARCHAR(9), name TEXT, folded VARCHAR(9) AS (lower(email)) STORED UNIQUE);
+            INSERT INTO t (id, email, name) VALUES (1, 'a', 'old')");
+    let read = "read = 'SELECT email FROM t WHERE id = :id'";
+    let routes = [
+        "key = 't:{id}' | table = 't' | columns = ['name']",
+        &format!(
+            "key = 'a:{{id}}' | {read} | write = 'UPDATE IGNORE t SET name = :value WHERE id = :id'"
+        ),
+        &format!(
+            "key = 'b:{{id}}' | {read} | write = 'INSERT INTO t (id, email) VALUES (:id, :value) ON DUPLICATE KEY UPDATE name = :value'"
+        ),
+    ];
+    let script =
+        "GET t:1 => old \n SET a:1 new => OK \n GET t:1 => new \n SET b:5 A => OK \n GET t:1 => A";
+    Forebay::serve(&db, &routes.map(route).concat()).client().expect(script);
+}
+
+#[test]
+fn sqlite_writes_through_a_view_and_filters_on_another_table() {
+    let db = Db::sqlite();
+    db.run(&format!("{USERS}; CREATE TABLE orders (user_id INT); CREATE VIEW names AS SELECT id, name FROM users;
+        CREATE TRIGGER renamed INSTEAD OF UPDATE ON names BEGIN UPDATE users SET name = new.name WHERE id = old.id; END"));
+    let routes = [
+        "key = 'u:{id}' | table = 'users' | columns = ['name'] | writes = 'through' | inserts = true",
+        "key = 'v:{id}' | read = 'SELECT name FROM names WHERE id = :id' | write = 'UPDATE names SET name = :value WHERE id = :id'",
+        "key = 'n:{id}' | read = 'SELECT count(*) FROM orders WHERE user_id = :id' | keys = 'SELECT id FROM users' | bloom = true",
+    ];
+    let forebay = Forebay::serve(&db, &routes.map(route).concat());
+    let mut client = forebay.client();
+    crate::support::eventually("the filter is built", || client.stat("bloom_filters") == 1);
+    client.expect(
+        "
+        SET u:2 Bob => OK
+        MGET n:2 u:1 => [0, Ada]
+        SET v:1 Eve => OK
+        SET v:9 Eve => !ERR matched no row
+        GET u:1 => Eve
+    ",
+    );
+}

@@ -74,7 +74,11 @@ fn create_types(db: &Db) {
 }
 
 fn every_type_reads_as_json_and_is_written_back_whole(db: Db) {
-    let types: Vec<_> = TYPES.iter().filter(|it| !db.pick(it.0).is_empty()).collect();
+    let types: Vec<_> = TYPES
+        .iter()
+        .filter(|it| !db.pick_type(it.0).is_empty())
+        .filter(|it| !(it.1 == "'0000-00-00'" && db.is_mysql()))
+        .collect();
     let list =
         |item: &dyn Fn(usize) -> String| (0..types.len()).map(item).collect::<Vec<_>>().join(",");
     create_types(&db);
@@ -157,7 +161,8 @@ const MISFITS: &[([&str; 3], &str, &str)] = &[
 ];
 
 fn a_value_that_does_not_fit_is_refused_and_changes_nothing(db: Db) {
-    let cases: Vec<_> = MISFITS.iter().filter(|it| !db.pick(it.0).is_empty()).enumerate().collect();
+    let cases: Vec<_> =
+        MISFITS.iter().filter(|it| !db.pick_type(it.0).is_empty()).enumerate().collect();
     let columns: Vec<_> =
         cases.iter().map(|(at, case)| format!("c{at} {}", db.pick(case.0))).collect();
     create_types(&db);

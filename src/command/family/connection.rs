@@ -155,7 +155,9 @@ fn client(turn: &mut Turn, args: Args) -> Outcome {
                 _ if args.is(2, "lib-name") => profile.library = value,
                 _ if args.is(2, "lib-ver") => profile.library_version = value,
                 other => {
-                    return Err(Error::request(format_args!("Unrecognized option '{other}'")).into());
+                    return Err(
+                        Error::request(format_args!("Unrecognized option '{other}'")).into()
+                    );
                 }
             }
             turn.out().ok();

@@ -76,6 +76,9 @@ pub(super) async fn table(link: &mut MySql, name: &Name) -> Result<Option<Table>
         let kind =
             kind(ty, &spelled, [&length, &precision, &scale].map(|it| it.parse().ok()), &collation);
         let generated = extra.contains("VIRTUAL GENERATED") || extra.contains("STORED GENERATED");
+        if extra.contains("auto_increment") {
+            table.auto_increment = Some(name.clone());
+        }
         table.rewrites_rows |= extra.contains("on update");
         table.columns.push(Column { name, kind, cast: None, generated });
     }

@@ -13,7 +13,7 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
 
 use super::catalog::{Cascade, Name, Routine, Table};
 use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain, texts};
-use super::{Fault, FaultKind, TransactionId, fault};
+use super::{Fault, FaultKind, Locking, SessionId, TransactionId, fault};
 
 /// Outside strict mode a value that does not fit is cut or clamped.
 const SESSION: &str = "SET SESSION autocommit = 1, completion_type = 0, \
@@ -22,15 +22,11 @@ const SESSION: &str = "SET SESSION autocommit = 1, completion_type = 0, \
 
 pub struct MySql {
     connection: MySqlConnection,
-    /// Set up by the first transaction.
-    writer: Option<Writer>,
-}
-
-struct Writer {
-    /// A named lock that the connection holds for life. Unlike a connection's id, it means nothing
-    /// to a restarted server.
-    id: TransactionId,
-    begin: &'static str,
+    /// A named lock that the connection holds for life. Unlike a connection's number, it means
+    /// nothing to a restarted server.
+    id: String,
+    /// By [`Locking`].
+    begin: [Arc<str>; 2],
 }
 
 pub fn options(url: &str) -> sqlx::Result<MySqlConnectOptions> {
@@ -42,26 +38,42 @@ pub fn options(url: &str) -> sqlx::Result<MySqlConnectOptions> {
 
 impl MySql {
     pub async fn connect(options: &MySqlConnectOptions, timeout: Duration) -> Result<MySql, Fault> {
-        let mut connection = options.connect().await.map_err(to_fault)?;
-        // The server does not notice that we have left while it waits for a lock.
-        let sql = format!("{SESSION}; SET innodb_lock_wait_timeout = {}", timeout.as_secs() + 1);
-        connection.execute(AssertSqlSafe(sql)).await.map_err(to_fault)?;
-        Ok(MySql { connection, writer: None })
-    }
-
-    async fn become_writer(&mut self) -> Result<Writer, Fault> {
-        let id = format!("forebay-{:032x}", fastrand::u128(..));
-        let sql = "SELECT GET_LOCK(?, 0), @@log_bin AND @@binlog_format = 'STATEMENT'";
-        let [locked, logs_statements] = texts(self, sql, &[&id]).await?.pop().unwrap_or_default();
+        let (connection, id) = (
+            options.connect().await.map_err(to_fault)?,
+            format!("forebay-{:032x}", fastrand::u128(..)),
+        );
+        let mut link = MySql { connection, id: id.clone(), begin: Default::default() };
+        link.script(SESSION).await?;
+        let sql = "SELECT GET_LOCK(?, 0), @@log_bin AND @@binlog_format = 'STATEMENT', VERSION()";
+        let [locked, logs_statements, version] =
+            texts(&mut link, sql, &[&id]).await?.pop().unwrap_or_default();
         if locked != "1" {
             return Err(Fault::new(FaultKind::Statement, "the database grants no named lock"));
         }
         // A statement log rules out READ COMMITTED; SERIALIZABLE also reads the latest commits.
-        let begin = match logs_statements.as_str() {
-            "1" => "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; START TRANSACTION",
-            _ => "START TRANSACTION",
+        let isolation = if logs_statements == "1" {
+            "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE;"
+        } else {
+            ""
         };
-        Ok(Writer { id: TransactionId(id), begin })
+        // NOWAIT does not cover the locks that a statement takes on its way.
+        let shortest_wait = u64::from(!version.contains("MariaDB"));
+        link.begin = [timeout.as_secs() + 1, shortest_wait].map(|seconds| {
+            format!("SET innodb_lock_wait_timeout = {seconds}; {isolation} START TRANSACTION")
+                .into()
+        });
+        Ok(link)
+    }
+
+    /// Returns whether the connection was still there.
+    async fn kill(&mut self, id: &str) -> Result<bool, Fault> {
+        let holder = texts(self, "SELECT IS_USED_LOCK(?)", &[id]).await?.pop();
+        let Some(holder) = holder.and_then(|[number]| number.parse::<u64>().ok()) else {
+            return Ok(false);
+        };
+        // It fails if the connection has just gone.
+        _ = self.connection.execute(AssertSqlSafe(format!("KILL CONNECTION {holder}"))).await;
+        Ok(true)
     }
 }
 
@@ -82,23 +94,23 @@ impl Link for MySql {
         self.connection.execute(sql).await.map(drop).map_err(to_fault)
     }
 
-    async fn begin(&mut self) -> Result<TransactionId, Fault> {
-        let writer = match self.writer.take() {
-            Some(writer) => writer,
-            None => self.become_writer().await?,
-        };
-        let (id, begin) = (writer.id.clone(), writer.begin);
-        self.writer = Some(writer);
-        self.script(begin).await.map(|()| id)
+    fn id(&self) -> SessionId {
+        SessionId(self.id.clone())
+    }
+
+    async fn stop(&mut self, other: &SessionId) -> Result<(), Fault> {
+        self.kill(&other.0).await.map(drop)
+    }
+
+    async fn begin(&mut self, locking: Locking) -> Result<TransactionId, Fault> {
+        let begun =
+            self.connection.execute(AssertSqlSafe(self.begin[locking as usize].clone())).await;
+        begun.map(|_| TransactionId(self.id.clone())).map_err(to_fault)
     }
 
     /// The connection that ran the transaction was dropped, but the server may not know.
     async fn has_ended(&mut self, transaction: &TransactionId) -> Result<bool, Fault> {
-        let holder = texts(self, "SELECT IS_USED_LOCK(?)", &[&transaction.0]).await?.pop();
-        let Some(holder) = holder.and_then(|[id]| id.parse::<u64>().ok()) else { return Ok(true) };
-        // It fails if the connection has just gone, which the next look will show.
-        _ = self.connection.execute(AssertSqlSafe(format!("KILL CONNECTION {holder}"))).await;
-        Ok(false)
+        Ok(!self.kill(&transaction.0).await?)
     }
 
     async fn close(self: Box<Self>) {

@@ -32,7 +32,7 @@ impl Dependencies {
         catalog: &mut Catalog,
         route: &Route,
         config: &RouteConfig,
-        reach: Reach,
+        mut reach: Reach,
     ) -> Result<(), Problem> {
         let source = config.read.as_ref().or(config.table.as_ref()).unwrap_or(&config.key);
         if let (Some(hider), None) = (&reach.hidden_by, &config.depends) {
@@ -41,6 +41,11 @@ impl Dependencies {
                 source,
                 format!("{hider} hides which tables are read: {advice}"),
             ));
+        }
+        // A write to a table that lists the keys must reach the filter.
+        if let Some(keys) = &config.keys {
+            let query = super::template(catalog, keys)?;
+            reach.tables.extend(catalog.reach_of(&query).await.blame(keys)?.tables);
         }
         for (name, depends) in config.depends.iter().flatten() {
             let table = find_table(catalog, name).await?;

@@ -8,6 +8,7 @@ mod inputs;
 mod sql_read;
 mod sql_write;
 mod table_route;
+mod tracer;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -84,7 +85,7 @@ pub async fn plan(catalog: &mut Catalog, config: &Config) -> Result<(Router, Vec
         });
     }
     let (mut routes, mut plans) = (Vec::new(), Vec::new());
-    for (Draft { route, read, table }, config) in drafts.into_iter().zip(&config.routes) {
+    for (Draft { mut route, read, table }, config) in drafts.into_iter().zip(&config.routes) {
         read.verify(&mut *catalog.link).await.blame(config.read.as_ref().unwrap_or(&config.key))?;
         let writer = match &table {
             Some((table, key)) => {
@@ -99,6 +100,7 @@ pub async fn plan(catalog: &mut Catalog, config: &Config) -> Result<(Router, Vec
             ("writes", writer.describe()),
         ];
         summary.extend(dependencies.describe(&route).map(|line| ("evicted", line)));
+        route.powers.locks_rows = writer.locks_rows();
         routes.push(route);
         plans.push(Plan { read, keys, writer, summary });
     }
@@ -189,6 +191,7 @@ fn route(
         writes: if is_table { config.writes_through() } else { config.write.is_some() },
         counts: config.incr.is_some(),
         deletes: config.deletes_rows(),
+        locks_rows: is_table,
     };
     let (lifetime, seed) = (Lifetime { ttl, jitter, null_ttl }, RandomState::default());
     Route { id, db, pattern, parts, shape, lifetime, powers, bloom, min, seed }

@@ -63,7 +63,7 @@ pub async fn draft(
     let read = lookup(catalog, empty, &query, &syntax, &shape).await.blame(sql)?;
 
     let route = super::route(id, pattern, config, parts, shape);
-    let reach = catalog.reach(syntax.relations, query.calls()).await.blame(sql)?;
+    let reach = catalog.reach_of(&query).await.blame(sql)?;
     dependencies.add(catalog, &route, config, reach).await?;
     Ok(Draft { route, read, table: None })
 }

@@ -15,21 +15,23 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
 use super::catalog::{Cascade, Name, Routine, Table};
 use super::dialect::Dialect;
 use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain};
-use super::{Fault, FaultKind, TransactionId, fault};
+use super::{Fault, FaultKind, Locking, SessionId, TransactionId, fault};
 use crate::route::{Cell, Column};
 
 pub struct Postgres {
     connection: PgConnection,
-    begin: Arc<str>,
+    /// Its `application_name`. Unlike a process id, that follows it through a pooler.
+    id: SessionId,
+    /// By [`Locking`].
+    begin: [Arc<str>; 2],
     /// By type, modifier and whether the collation is deterministic.
     types: HashMap<(String, String, bool), Column>,
 }
 
 pub fn options(url: &str) -> sqlx::Result<PgConnectOptions> {
     let options = url.parse::<PgConnectOptions>()?;
-    let name = options.get_application_name().unwrap_or("forebay").to_owned();
     // PgBouncer refuses `extra_float_digits`, and since version 12 floats are exact without it.
-    let options = options.application_name(&name).extra_float_digits(None);
+    let options = options.extra_float_digits(None);
     Ok(options.statement_cache_capacity(CACHED_STATEMENTS).disable_statement_logging())
 }
 
@@ -42,8 +44,17 @@ impl Postgres {
              set_config('statement_timeout', '{limit_ms}', true), \
              set_config('idle_in_transaction_session_timeout', '{limit_ms}', true)"
         );
-        let connection = options.connect().await.map_err(to_fault)?;
-        Ok(Postgres { connection, begin: begin.into(), types: HashMap::new() })
+        // NOWAIT does not cover the locks that a statement takes on its way.
+        let impatient = format!("{begin}, set_config('lock_timeout', '10', true)");
+        let name = options.get_application_name().unwrap_or("forebay");
+        let id = format!(
+            "{:016x} {}",
+            fastrand::u64(..),
+            name.replace(|it: char| !it.is_ascii_graphic(), " ")
+        );
+        let connection = options.clone().application_name(&id).connect().await.map_err(to_fault)?;
+        let begin = [begin.into(), impatient.into()];
+        Ok(Postgres { connection, id: SessionId(id), begin, types: HashMap::new() })
     }
 }
 
@@ -64,10 +75,21 @@ impl Link for Postgres {
         self.connection.execute(sql).await.map(drop).map_err(to_fault)
     }
 
-    async fn begin(&mut self) -> Result<TransactionId, Fault> {
+    fn id(&self) -> SessionId {
+        self.id.clone()
+    }
+
+    async fn stop(&mut self, other: &SessionId) -> Result<(), Fault> {
+        let sql = "SELECT pg_cancel_backend(pid)::text FROM pg_stat_activity \
+                   WHERE application_name = $1::text::name::text AND state = 'active'";
+        self.rows(sql, &[&other.0]).await.map(drop)
+    }
+
+    async fn begin(&mut self, locking: Locking) -> Result<TransactionId, Fault> {
         let mut id = String::new();
         let mut each = |row: Vec<Cell>| id = row[0].text().unwrap_or_default().into();
-        let (sql, affected) = (AssertSqlSafe(self.begin.clone()), PgQueryResult::rows_affected);
+        let (sql, affected) =
+            (AssertSqlSafe(self.begin[locking as usize].clone()), PgQueryResult::rows_affected);
         let done = drain(&mut self.connection, sql, values::decode, affected, &mut each).await;
         done.map(|_| TransactionId(id)).map_err(to_fault)
     }

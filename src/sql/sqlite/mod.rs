@@ -14,10 +14,12 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
 
 use super::catalog::{Cascade, Name, Routine, Table};
 use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain};
-use super::{Fault, FaultKind, TransactionId, fault};
+use super::{Fault, FaultKind, Locking, SessionId, TransactionId, fault};
 
 pub struct Sqlite {
     connection: SqliteConnection,
+    /// SQLite's thread interrupts its statement once this is dropped.
+    _wanted: Arc<()>,
 }
 
 pub fn options(url: &str, base: &Path, timeout: Duration) -> sqlx::Result<SqliteConnectOptions> {
@@ -42,7 +44,11 @@ pub async fn create_database(path: &Path, script: &'static str) -> Result<(), Fa
 
 impl Sqlite {
     pub async fn connect(options: &SqliteConnectOptions) -> Result<Sqlite, Fault> {
-        Ok(Sqlite { connection: options.connect().await.map_err(to_fault)? })
+        let (mut connection, wanted) = (options.connect().await.map_err(to_fault)?, Arc::new(()));
+        let watched = Arc::downgrade(&wanted);
+        let handle = connection.lock_handle().await;
+        handle.map_err(to_fault)?.set_progress_handler(10_000, move || watched.strong_count() > 0);
+        Ok(Sqlite { connection, _wanted: wanted })
     }
 }
 
@@ -63,8 +69,17 @@ impl Link for Sqlite {
         self.connection.execute(sql).await.map(drop).map_err(to_fault)
     }
 
+    fn id(&self) -> SessionId {
+        SessionId(String::new())
+    }
+
+    /// It stopped when it was dropped.
+    async fn stop(&mut self, _: &SessionId) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// There is one writer at a time, so it needs no name.
-    async fn begin(&mut self) -> Result<TransactionId, Fault> {
+    async fn begin(&mut self, _: Locking) -> Result<TransactionId, Fault> {
         self.script("BEGIN IMMEDIATE").await.map(|()| TransactionId(String::new()))
     }
 

@@ -8,11 +8,13 @@ mod fields;
 mod row_edits;
 mod sql_writer;
 mod table_writer;
+mod trace;
 
 use std::collections::{HashSet, VecDeque};
 
-pub use sql_writer::{Changes, Mutation, Probe, SqlWriter};
+pub use sql_writer::{Mutation, SqlWriter};
 pub use table_writer::TableWriter;
+pub use trace::{Changes, Probe, RowQuery, Target};
 
 use super::link::Link;
 use super::plan::Plan;
@@ -42,6 +44,14 @@ pub struct Stage<'a> {
 type Queued<'a> = (usize, &'a Step);
 
 impl Writer {
+    pub fn locks_rows(&self) -> bool {
+        let Writer::Sql(writer) = self else { return true };
+        writer
+            .write
+            .as_ref()
+            .is_none_or(|it| it.target.as_ref().is_some_and(|target| !target.may_insert))
+    }
+
     pub fn describe(&self) -> String {
         match self {
             Writer::None => "none".into(),

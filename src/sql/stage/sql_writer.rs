@@ -1,18 +1,16 @@
-//! Writes on a SQL route: the route's own statements, with a look at the rows that they change.
+//! Writes on a SQL route: from an op to the inputs of the route's own statements.
 
-use super::{Stage, fields};
-use crate::config::Format;
+use super::{Changes, Stage, Target, fields};
 use crate::error::{self, Error, excerpt};
-use crate::key::{RouteId, Scope};
 use crate::op::{Answer, Decision, Edit, Op, counter};
-use crate::route::{Assignment, Cell, Change, Column, Image, Route, TableEffects};
+use crate::route::{Assignment, Cell, Collector, Column, Route};
+use crate::sql::dialect::Dialect;
 use crate::sql::link::Row;
 use crate::sql::statement::Statement;
 use crate::sql::{Fault, FaultKind, Step};
 use crate::value::{Found, Packed};
 
-/// A statement that changes more rows than this evicts whole routes.
-const MAX_PROBED_ROWS: usize = 10_000;
+const NO_ROW: &str = "the statement matched no row";
 
 #[derive(Default)]
 pub struct SqlWriter {
@@ -25,35 +23,13 @@ pub struct Mutation {
     /// Its first inputs are the key's.
     pub statement: Statement,
     pub changes: Changes,
-    /// False for a call, where no count shows whether a row matched.
-    pub counts_rows: bool,
-    /// The names, in lower case, of the columns that it may set.
+    pub target: Option<Target>,
+    /// No count shows whether a call matched a row.
+    pub is_call: bool,
+    /// If it matches no row, it has done nothing.
+    pub is_plain: bool,
+    /// The columns that it may set.
     pub assigned: Vec<String>,
-}
-
-/// How to tell which keys a statement affects.
-pub enum Changes {
-    Probed(Box<Probe>),
-    /// The inserted row's `columns` have the values of these `inputs`.
-    Inserted {
-        columns: Vec<Column>,
-        inputs: Vec<usize>,
-        effects: TableEffects,
-    },
-    Routes(Vec<RouteId>),
-    Everything,
-}
-
-/// The statement's condition as a locking query.
-pub struct Probe {
-    /// By [`crate::sql::Locking`].
-    pub queries: [Statement; 2],
-    pub columns: Vec<Column>,
-    pub effects: TableEffects,
-    pub needs_only_key: bool,
-    pub deletes: bool,
-    /// The statement may change `columns`, so they are read afterwards too.
-    pub repeats: bool,
 }
 
 /// A step that is refused leaves the transaction as it was; a fault does not.
@@ -100,7 +76,7 @@ impl SqlWriter {
         let key = route.key_cells(&step.key.text);
         let outcome = match (&step.op, &self.delete, &self.incr, &self.write) {
             (Op::Delete, Some(delete), ..) => delete
-                .run(stage, &key, None)
+                .run(stage, &key)
                 .await
                 .map(|rows| Answer::Integer(rows as i64))
                 .map_err(Stop::from),
@@ -127,22 +103,33 @@ impl Mutation {
         op: &Op,
     ) -> Result<Answer, Stop> {
         let (mut locked, mut row) = (None, None);
-        let has_fields = matches!(route.shape.format, Format::Json | Format::Hash);
-        if !op.is_blind() || has_fields {
-            if let Changes::Probed(probe) = &self.changes
-                && probe.needs_only_key
-            {
-                locked = Some(probe.run(stage, &key).await?);
+        if !op.is_blind() || route.shape.has_fields() {
+            if let Some(target) = &self.target {
+                locked = Some(target.lock(stage, &key).await?);
             }
             row = read(stage, route, &key).await?;
+        }
+        if self.target.as_ref().is_some_and(|it| !it.may_insert)
+            && locked.as_ref().is_some_and(Vec::is_empty)
+        {
+            // A row that appears now was not locked, so the statement must not meet it.
+            let decision = op.decide(Found::lasting(
+                row.map_or_else(|| route.shape.empty(), |it| it.0).view(),
+            ))?;
+            return if decision.edit == Edit::Keep {
+                Ok(decision.answer)
+            } else {
+                Err(route.refusal(NO_ROW).into())
+            };
         }
         let current = row.as_ref().map_or_else(|| route.shape.empty(), |it| it.0.clone());
         let Decision { edit, answer, .. } = op.decide(Found::lasting(current.view()))?;
         if edit != Edit::Keep {
             let row = row.as_ref().map(|it| &it.1[..]);
-            let values =
-                self.values(route, key, &edit, row).map_err(|cause| route.refusal(cause))?;
-            self.run_on_a_row(stage, route, &values, locked).await?;
+            let values = self
+                .values(route, key, &edit, row, locked.as_deref())
+                .map_err(|cause| route.refusal(cause))?;
+            self.run_on_a_row(stage, route, &values).await?;
         }
         Ok(answer)
     }
@@ -166,7 +153,7 @@ impl Mutation {
         // Only the result shows whether the statement may stand.
         stage.link.script("SAVEPOINT counter").await?;
         let attempt = async {
-            self.run_on_a_row(stage, route, &values, None).await?;
+            self.run_on_a_row(stage, route, &values).await?;
             let value = read(stage, route, &key).await?.map_or(Packed::NIL, |it| it.0);
             let sum = counter(value.view(), field)?;
             route.check_min(delta < 0, sum)?;
@@ -186,13 +173,14 @@ impl Mutation {
         outcome
     }
 
-    /// A cell for each input. A field that the value does not name keeps what `row` has.
+    /// A cell for each input. `row` is what `read` gave, and `locked` the target's rows.
     fn values(
         &self,
         route: &Route,
         mut values: Row,
         edit: &Edit,
         row: Option<&[Cell]>,
+        locked: Option<&[Row]>,
     ) -> Result<Row, String> {
         let (shape, inputs) = (&route.shape, &self.statement.inputs[values.len()..]);
         let whole = match edit {
@@ -200,10 +188,7 @@ impl Mutation {
             _ => None,
         };
         let takes_whole = whole.is_some() && inputs.iter().any(|input| input.name == "value");
-        let given = match shape.format {
-            Format::Json | Format::Hash => fields::assignments(route, edit)?,
-            Format::Value | Format::Rows => Vec::new(),
-        };
+        let given = if shape.has_fields() { fields::assignments(route, edit)? } else { Vec::new() };
         let stored = |name: &str| row.zip(shape.position(name)).map(|(row, at)| &row[at]);
         for field in &given {
             let is_input = takes_whole || inputs.iter().any(|input| input.name == field.name);
@@ -224,13 +209,24 @@ impl Mutation {
             let whole = whole.as_ref().filter(|_| name == "value");
             values.push(match whole.or(given.iter().rfind(|field| field.name == *name)) {
                 Some(field) => field.cell(kind)?,
-                None if shape.position(name).is_some() => {
-                    stored(name).cloned().unwrap_or(Cell::Null)
-                }
-                None => return Err(format!("`write` needs the field `{name}`")),
+                None => self
+                    .kept(values.len(), locked)
+                    .ok_or_else(|| format!("`write` needs the field `{name}`"))?,
             });
         }
         Ok(values)
+    }
+
+    /// The value for a field that is not given, which leaves its column as it is. What `read` shows
+    /// will not do: it may hide the row, or compute the field.
+    fn kept(&self, input: usize, locked: Option<&[Row]>) -> Option<Cell> {
+        let position =
+            self.target.as_ref().map(|it| it.inputs.iter().position(|&copied| copied == input));
+        match (locked, position) {
+            (Some([row]), Some(position)) => Some(row[position?].clone()),
+            (Some([]), _) => Some(Cell::Null),
+            _ => None,
+        }
     }
 
     async fn run_on_a_row(
@@ -238,84 +234,26 @@ impl Mutation {
         stage: &mut Stage<'_>,
         route: &Route,
         values: &[Cell],
-        locked: Option<Vec<Row>>,
     ) -> Result<(), Stop> {
-        match self.run(stage, values, locked).await? {
-            0 => Err(route.refusal("the statement matched no row").into()),
+        match self.run(stage, values).await? {
+            0 if self.is_plain => Err(route.refusal(NO_ROW).into()),
+            // A trigger may have acted all the same, and that must be rolled back.
+            0 => Err(Fault::refused(route.refusal(NO_ROW)).into()),
             _ => Ok(()),
         }
     }
 
-    /// `locked` holds the probe's rows, if it has run already. Returns the rows that matched.
-    async fn run(
-        &self,
-        stage: &mut Stage<'_>,
-        values: &[Cell],
-        mut locked: Option<Vec<Row>>,
-    ) -> Result<u64, Fault> {
-        if let (Changes::Probed(probe), None) = (&self.changes, &locked) {
-            locked = Some(probe.run(stage, values).await?);
-        }
-        let matched = self.statement.run(stage.link, values, &mut drop).await?;
-        match &self.changes {
-            Changes::Probed(probe) => {
-                probe.cover(stage, values, &locked.unwrap_or_default(), matched).await?;
-            }
-            Changes::Inserted { columns, inputs, effects } => {
-                let cells: Row = inputs.iter().map(|&input| values[input].clone()).collect();
-                // A NULL may have become a default or a new id.
-                let change = match cells.contains(&Cell::Null) {
-                    true => Change::Insert(Image { columns: &[], cells: &[] }),
-                    false => Change::Insert(Image { columns, cells: &cells }),
-                };
-                effects.cover(stage.router, change, &mut stage.affected);
-            }
-            Changes::Routes(routes) => {
-                stage.affected.extend(routes.iter().copied().map(Scope::Route))
-            }
-            Changes::Everything => {
-                stage.affected.extend(stage.router.routes().iter().map(|it| Scope::Route(it.id)));
-            }
-        }
-        Ok(if self.counts_rows { matched } else { 1 })
-    }
-}
-
-impl Probe {
-    async fn run(&self, stage: &mut Stage<'_>, values: &[Cell]) -> Result<Vec<Row>, Fault> {
-        let (query, mut rows) = (&self.queries[stage.locking as usize], Vec::new());
-        let mut each = |mut row: Row| {
-            _ = query.dialect.present(&self.columns, &mut row);
-            rows.extend((rows.len() < MAX_PROBED_ROWS).then_some(row));
-        };
-        query.run(stage.link, values, &mut each).await?;
-        Ok(rows)
-    }
-
-    async fn cover(
-        &self,
-        stage: &mut Stage<'_>,
-        values: &[Cell],
-        old: &[Row],
-        matched: u64,
-    ) -> Result<(), Fault> {
-        let repeated = if self.repeats { Some(self.run(stage, values).await?) } else { None };
-        let new = repeated.as_deref().unwrap_or(old);
-        let mut cover = |change| self.effects.cover(stage.router, change, &mut stage.affected);
-        // A row that was committed after the probe has no image.
-        if matched != old.len() as u64 || new.len() != old.len() {
-            cover(Change::Unknown);
-            return Ok(());
-        }
-        let image = |cells| Image { columns: &self.columns, cells };
-        for (old, new) in old.iter().zip(new) {
-            cover(if self.deletes {
-                Change::Delete(image(old))
-            } else {
-                Change::Update(image(old), image(new))
-            });
-        }
-        Ok(())
+    /// Returns how many rows matched.
+    async fn run(&self, stage: &mut Stage<'_>, values: &[Cell]) -> Result<u64, Fault> {
+        const TOTAL: &str = "SELECT total_changes()";
+        // SQLite does not count the rows that are written through a view.
+        let may_miscount = self.statement.dialect == Dialect::Sqlite && !self.is_plain;
+        let before = if may_miscount { stage.link.rows(TOTAL, &[]).await? } else { Vec::new() };
+        Ok(match self.changes.run(stage, &self.statement, values).await? {
+            _ if self.is_call => 1,
+            0 if may_miscount => (stage.link.rows(TOTAL, &[]).await? != before).into(),
+            matched => matched,
+        })
     }
 }
 
@@ -325,7 +263,7 @@ async fn read(
     route: &Route,
     key: &[Cell],
 ) -> Result<Option<(Packed, Row)>, Fault> {
-    let (mut value, mut last) = (crate::route::Collector::default(), Vec::new());
+    let (mut value, mut last) = (Collector::default(), Vec::new());
     let mut each = |_, row: Row, outcome: Result<(), String>| {
         value.add(&route.shape, outcome.map(|()| &row[..]), stage.limit_bytes);
         last = row;

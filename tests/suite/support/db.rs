@@ -96,6 +96,18 @@ impl Db {
         choices[self.engine as usize]
     }
 
+    /// `FOREBAY_TEST_MARIADB` may name a MySQL server.
+    pub fn is_mysql(&self) -> bool {
+        self.engine == Engine::MariaDb && !self.run("SELECT VERSION()").contains("MariaDB")
+    }
+
+    /// As [`Self::pick`], with "" for a type that the server lacks.
+    pub fn pick_type(&self, types: [&'static str; 3]) -> &'static str {
+        Some(self.pick(types))
+            .filter(|name| !(matches!(*name, "UUID" | "INET6") && self.is_mysql()))
+            .unwrap_or("")
+    }
+
     pub fn connect(&self) -> Sql {
         Sql::open(&self.url).unwrap()
     }

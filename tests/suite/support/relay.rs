@@ -29,9 +29,10 @@ impl Relay {
     /// `url` names the server as `...@host:port/...`.
     pub fn to(url: &str) -> Relay {
         let server = url.rsplit(['@']).next().unwrap().split('/').next().unwrap().to_owned();
+        let in_the_clear = if url.starts_with("mysql") { "?ssl-mode=disabled" } else { "" };
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let relay = Relay {
-            url: url.replace(&server, &listener.local_addr().unwrap().to_string()),
+            url: url.replace(&server, &listener.local_addr().unwrap().to_string()) + in_the_clear,
             shared: Arc::default(),
         };
         let shared = relay.shared.clone();
