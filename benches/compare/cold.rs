@@ -19,8 +19,10 @@ pub fn run(postgres: &Postgres) {
         .replace("table = 'items'", &format!("read = '{select}'"))
         .replace("columns = ['body']", "");
     let writing = format!("{SETTINGS}writes = 'through'");
-    let cases: [(_, _, load::Exchange, _, _, _); 4] = [
+    let full = SETTINGS.replace("1GiB", "32MiB");
+    let cases: [(_, _, load::Exchange, _, _, _); 5] = [
         ("cold GET, depth 16", SETTINGS, &get, 16, select, Some(4.0)),
+        ("cold GET into a full tier, depth 16", &full, &get, 16, select, None),
         ("cold GET on a SQL route, depth 16", &sql_route, &get, 16, select, None),
         ("durable SET, depth 1", &writing, &set, 1, &update, None),
         ("durable SET, depth 16", &writing, &set, 16, &update, None),
@@ -38,6 +40,6 @@ pub fn run(postgres: &Postgres) {
             1 => postgres.pgbench(&script, 8),
             _ => postgres.pgbench(&script, CONNECTIONS),
         };
-        Rounds::run(3, measure).print(label, target);
+        Rounds::compare(label, target, 3, measure);
     }
 }

@@ -44,7 +44,7 @@ pub fn run(postgres: &Postgres) {
         let load = Load { exchange: &get, connections: CONNECTIONS, depth, limit: RUN };
         let measure =
             |index: usize| load.run(&servers[index], ids.iter().copied().cycle()).per_cpu_second;
-        Rounds::run(servers.len(), measure).print(&format!("{name}, depth {depth}"), target);
+        Rounds::compare(&format!("{name}, depth {depth}"), target, servers.len(), measure);
     }
     println!("| resident bytes a key |{sizes} | |");
     assert_eq!(servers[0].client().stat("db_loads"), loads, "every GET was a hit");

@@ -1,7 +1,7 @@
 //! Peak resident memory while ten times `cache.memory` is read.
 
 use crate::load::{self, Load, NO_LIMIT};
-use crate::report::heading;
+use crate::report::{heading, is_wanted};
 use crate::servers::{Cores, Postgres, Server};
 
 const MIB: usize = 1 << 20;
@@ -19,6 +19,9 @@ pub fn run(postgres: &Postgres) {
         (100_000, 256 * MIB, 4),
         (MIB, 256 * MIB, 1),
     ] {
+        if !is_wanted(&format!("{bytes} B")) {
+            continue;
+        }
         postgres.run(&format!(
             "CREATE OR REPLACE VIEW sized AS SELECT id, {} AS body FROM ids",
             Postgres::body(bytes)

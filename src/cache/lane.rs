@@ -46,8 +46,8 @@ impl Cache {
         while let Some(job) = self.next_job().await {
             match job {
                 Job::Read(route, loads) => {
-                    let pace = self.run_loads(&mut lane, route, loads).await;
-                    self.queue.lock().finish_read(route, pace);
+                    let batch_keys = self.run_loads(&mut lane, route, loads).await;
+                    self.queue.lock().finish_read(route, batch_keys);
                 }
                 Job::Write(mut runs) => {
                     self.run_writes(&mut lane, &mut runs).await;
@@ -73,7 +73,7 @@ impl Cache {
             {
                 let mut queue = self.queue.lock();
                 if let Some(job) = queue.take() {
-                    if !queue.is_empty() {
+                    if queue.has_more() {
                         self.wake_lane();
                     }
                     return Some(job);

@@ -12,6 +12,7 @@ mod settle;
 mod write;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -30,6 +31,9 @@ use crate::sql::{Fault, FaultKind, Store};
 use crate::stats::{Stats, Throttle};
 use queue::Queue;
 use settle::Doubts;
+
+/// Until a route has loaded something.
+const ASSUMED_VALUE_BYTES: usize = 64 << 10;
 
 pub struct Parts {
     pub router: Arc<Router>,
@@ -52,6 +56,8 @@ pub struct Cache {
     stats: Arc<Stats>,
     connections: usize,
     queue: Mutex<Queue>,
+    /// The largest value of each route's last batch.
+    value_bytes: Vec<AtomicUsize>,
     work: Notify,
     doubts: Doubts,
     fault_log: Throttle,
@@ -61,6 +67,8 @@ impl Cache {
     pub fn new(parts: Parts) -> Arc<Cache> {
         let Parts { router, fences, fencing, store, clock, stats, connections, timeout } = parts;
         let queue = Mutex::new(Queue::new(&router, connections, store.max_writers()));
+        let value_bytes =
+            router.routes().iter().map(|_| AtomicUsize::new(ASSUMED_VALUE_BYTES)).collect();
         let (work, doubts, fault_log) = Default::default();
         Arc::new(Cache {
             router,
@@ -72,6 +80,7 @@ impl Cache {
             stats,
             connections,
             queue,
+            value_bytes,
             work,
             doubts,
             fault_log,

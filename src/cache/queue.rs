@@ -12,8 +12,6 @@ use crate::route::Router;
 pub const MAX_BATCH_KEYS: usize = 512;
 const MAX_QUEUED_LOADS: usize = 250_000;
 const MAX_QUEUED_RUNS: usize = 50_000;
-/// Until a route has loaded something.
-const ASSUMED_VALUE_BYTES: usize = 64 << 10;
 
 pub const FULL: Error = Error::fixed("DBERR too many requests are waiting for the database");
 
@@ -39,14 +37,8 @@ pub struct Queue {
 struct Reads {
     loads: VecDeque<(u64, Arc<Load>)>,
     lanes: usize,
-    pace: Pace,
-}
-
-/// What a route's last batch showed.
-#[derive(Clone, Copy)]
-pub struct Pace {
-    pub batch_keys: usize,
-    pub value_bytes: usize,
+    /// From how long its last batch took, and how large its values were.
+    batch_keys: usize,
 }
 
 /// One connection's consecutive writes.
@@ -68,8 +60,7 @@ impl Queue {
         // A batch of a slow query is slower still, so a SQL route is tried on one key first.
         let reads = router.routes().iter().map(|route| {
             let batch_keys = if route.powers.is_table { MAX_BATCH_KEYS } else { 1 };
-            let pace = Pace { batch_keys, value_bytes: ASSUMED_VALUE_BYTES };
-            Reads { loads: VecDeque::new(), lanes: 0, pace }
+            Reads { loads: VecDeque::new(), lanes: 0, batch_keys }
         });
         let half = (connections / 2).max(1);
         Queue {
@@ -87,10 +78,6 @@ impl Queue {
         }
     }
 
-    pub fn pace(&self, route: RouteId) -> Pace {
-        self.reads[route.index()].pace
-    }
-
     /// Returns whether a lane should be woken.
     pub fn push_load(&mut self, load: &Arc<Load>) -> Result<bool, Error> {
         if self.queued_loads >= MAX_QUEUED_LOADS {
@@ -101,7 +88,9 @@ impl Queue {
         loads.push_back((self.arrivals, load.clone()));
         (self.arrivals, self.queued_loads) = (self.arrivals + 1, self.queued_loads + 1);
         self.waiting.extend((loads.len() == 1).then_some(route));
-        Ok(loads.len() == 1)
+        let reads = &self.reads[route.index()];
+        let is_threshold = [1, reads.batch_keys.div_ceil(2)].contains(&reads.loads.len());
+        Ok(is_threshold && self.may_start(reads))
     }
 
     pub fn push_run(
@@ -123,14 +112,16 @@ impl Queue {
         Ok(())
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.runs.is_empty()
+    /// Whether another lane might find work.
+    pub fn has_more(&self) -> bool {
+        self.waiting.iter().any(|route| self.may_start(&self.reads[route.index()]))
+            || !self.runs.is_empty()
     }
 
     pub fn take(&mut self) -> Option<Job> {
         let heads = self.waiting.iter().filter_map(|&route| {
             let reads = &self.reads[route.index()];
-            Some((reads.loads.front()?.0, route)).filter(|_| reads.lanes < self.max_lanes_per_route)
+            Some((reads.loads.front()?.0, route)).filter(|_| self.may_start(reads))
         });
         let oldest_read = heads.min();
         let is_older = |run: &Run| oldest_read.is_none_or(|(arrival, _)| run.arrival < arrival);
@@ -147,9 +138,16 @@ impl Queue {
         oldest_read.map(|(_, route)| Job::Read(route, self.take_loads(route)))
     }
 
+    /// Two lanes keep the database busy. A third would only make the batches smaller, unless half a
+    /// batch is waiting.
+    fn may_start(&self, reads: &Reads) -> bool {
+        reads.lanes < self.max_lanes_per_route
+            && (reads.lanes < 2 || reads.loads.len() * 2 >= reads.batch_keys)
+    }
+
     fn take_loads(&mut self, route: RouteId) -> Vec<Arc<Load>> {
         let reads = &mut self.reads[route.index()];
-        let count = reads.loads.len().min(reads.pace.batch_keys);
+        let count = reads.loads.len().min(reads.batch_keys);
         (reads.lanes, self.queued_loads) = (reads.lanes + 1, self.queued_loads - count);
         if count == reads.loads.len() {
             self.waiting.retain(|&waiting| waiting != route);
@@ -185,9 +183,9 @@ impl Queue {
         taken
     }
 
-    pub fn finish_read(&mut self, route: RouteId, pace: Option<Pace>) {
+    pub fn finish_read(&mut self, route: RouteId, batch_keys: Option<usize>) {
         let reads = &mut self.reads[route.index()];
-        (reads.lanes, reads.pace) = (reads.lanes - 1, pace.unwrap_or(reads.pace));
+        (reads.lanes, reads.batch_keys) = (reads.lanes - 1, batch_keys.unwrap_or(reads.batch_keys));
     }
 
     pub fn release(&mut self, run: &mut Run) {

@@ -1,12 +1,13 @@
 //! A read: the local tier, the filter, then a load that others may share.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::time::{Instant, timeout_at};
 
 use super::Cache;
 use super::lane::{Lane, within};
-use super::queue::{MAX_BATCH_KEYS, Pace};
+use super::queue::MAX_BATCH_KEYS;
 use crate::clock::Moment;
 use crate::error::Result;
 use crate::fence::{Joined, Load};
@@ -27,7 +28,7 @@ pub enum Miss {
 }
 
 impl Cache {
-    #[inline]
+    #[inline(always)]
     pub fn hit<'r>(
         &self,
         reader: &'r Reader,
@@ -74,28 +75,32 @@ impl Cache {
 
     pub async fn loaded(&self, load: &Load, deadline: Moment) -> Result<Entry> {
         if load.answered().is_none() {
-            _ = timeout_at(self.clock.instant(deadline), load.wait()).await;
+            // Boxed, because most of a pipeline's loads are answered before anyone waits for them.
+            _ = Box::pin(timeout_at(self.clock.instant(deadline), load.wait())).await;
         }
         load.answered().cloned().unwrap_or_else(|| Err(Fault::timeout().reply))
     }
 
     /// About how large a value of this route is.
     pub fn value_bytes(&self, route: RouteId) -> usize {
-        self.queue.lock().pace(route).value_bytes
+        self.value_bytes[route.index()].load(Relaxed)
     }
 
+    /// Returns how many keys the route's next batch should have.
     pub(super) async fn run_loads(
         &self,
         lane: &mut Lane,
         route: RouteId,
         loads: Vec<Arc<Load>>,
-    ) -> Option<Pace> {
-        let (mut parts, mut pace) = (vec![(loads, true)], None);
+    ) -> Option<usize> {
+        let (mut parts, mut next_batch_keys) = (vec![(loads, true)], None);
         while let Some((mut loads, may_repeat)) = parts.pop() {
             let now = self.clock.now();
             let expired: Vec<_> = loads.extract_if(.., |load| load.deadline() <= now).collect();
             self.fail_loads(&expired, &Fault::timeout());
-            let Err(fault) = self.query(lane, route, &loads, &mut pace).await else { continue };
+            let Err(fault) = self.query(lane, route, &loads, &mut next_batch_keys).await else {
+                continue;
+            };
             if fault.ends_connection() {
                 self.abandon(lane, &fault);
             }
@@ -111,7 +116,7 @@ impl Cache {
                 _ => self.fail_loads(&loads, &fault),
             }
         }
-        pace
+        next_batch_keys
     }
 
     async fn query(
@@ -119,7 +124,7 @@ impl Cache {
         lane: &mut Lane,
         route: RouteId,
         loads: &[Arc<Load>],
-        pace: &mut Option<Pace>,
+        next_batch_keys: &mut Option<usize>,
     ) -> std::result::Result<(), Fault> {
         if loads.is_empty() {
             return Ok(());
@@ -137,7 +142,8 @@ impl Cache {
         let per_key = (stopwatch.elapsed() / loads.len() as u32).as_nanos().max(1);
         let in_time = ((self.timeout / TIMEOUT_SHARE).as_nanos() / per_key) as usize;
         let batch_keys = in_time.min(BATCH_BYTES / value_bytes).clamp(1, MAX_BATCH_KEYS);
-        *pace = Some(Pace { batch_keys, value_bytes });
+        *next_batch_keys = Some(batch_keys);
+        self.value_bytes[route.index()].store(value_bytes, Relaxed);
 
         let (route, now) = (self.router.route(route), self.clock.now());
         let stamped = |row: Option<Packed>| {

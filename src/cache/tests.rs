@@ -296,6 +296,7 @@ async fn a_stuck_route_leaves_connections_for_the_others() {
         stuck.push(rig.next().await);
     }
     let queued = rig.miss("a3");
+    (4..600).for_each(|id| _ = rig.miss(&format!("a{id}")));
     rig.load("b1", "v").await;
     assert_eq!(rig.cached("b1").as_deref(), Some("v"));
     let error = rig.cache.loaded(&queued, queued.deadline()).await.err().unwrap();

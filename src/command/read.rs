@@ -60,7 +60,7 @@ pub async fn await_loads(
 }
 
 impl<'a> Turn<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, command: &Command, view: View, args: Args, first: Routed) -> Outcome {
         if !self.session.replies.has_only(Blocks::Writes) {
             return Err(Halt::Wait);
@@ -83,7 +83,7 @@ impl<'a> Turn<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hit(&mut self, place: Place, key: &[u8]) -> Option<Pinned<'a>> {
         if !self.session.replies.is_idle() && self.earlier_loads(place).next().is_some() {
             return None;

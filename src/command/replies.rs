@@ -1,9 +1,8 @@
 //! Replies in the order of their commands, though some are not known yet.
 
 use std::collections::VecDeque;
+use std::pin::Pin;
 use std::task::{Context, Poll};
-
-use futures_util::future::BoxFuture;
 
 use crate::resp::{Out, Protocol};
 
@@ -22,6 +21,17 @@ pub enum Blocks {
     Everything,
 }
 
+/// A reply that is not known yet. It may encode a value, or copy RESP that came from elsewhere.
+pub trait Pending: Send {
+    fn poll_reply(self: Pin<&mut Self>, cx: &mut Context, out: &mut Out) -> Poll<()>;
+}
+
+impl<F: Future<Output: FnOnce(&mut Out)> + Send> Pending for F {
+    fn poll_reply(self: Pin<&mut Self>, cx: &mut Context, out: &mut Out) -> Poll<()> {
+        self.poll(cx).map(|write| write(out))
+    }
+}
+
 #[derive(Default)]
 pub struct Replies {
     /// Whole replies, ready to leave. A push may follow any of them.
@@ -35,8 +45,7 @@ pub struct Replies {
 }
 
 struct Slot {
-    /// Yields RESP, which we encoded or which came from elsewhere as it is.
-    reply: BoxFuture<'static, Vec<u8>>,
+    reply: Pin<Box<dyn Pending>>,
     blocks: Blocks,
     expected_bytes: usize,
     /// The ready replies between this one and the next slot.
@@ -54,12 +63,7 @@ impl Replies {
         self.wire.protocol
     }
 
-    pub fn defer(
-        &mut self,
-        blocks: Blocks,
-        expected_bytes: usize,
-        reply: BoxFuture<'static, Vec<u8>>,
-    ) {
+    pub fn defer(&mut self, blocks: Blocks, expected_bytes: usize, reply: Pin<Box<dyn Pending>>) {
         self.held_bytes += expected_bytes + self.last_behind_bytes();
         self.pending[blocks as usize] += 1;
         self.slots.push_back(Slot {
@@ -100,14 +104,13 @@ impl Replies {
     pub fn resolve(&mut self, cx: &mut Context) -> bool {
         let before = self.slots.len();
         while self.unsent().len() <= MAX_BYTES
-            && let Some(Poll::Ready(reply)) =
-                self.slots.front_mut().map(|it| it.reply.as_mut().poll(cx))
+            && let Some(Poll::Ready(())) =
+                self.slots.front_mut().map(|it| it.reply.as_mut().poll_reply(cx, &mut self.wire))
             && let Some(slot) = self.slots.pop_front()
         {
             let counted_behind = if self.slots.is_empty() { 0 } else { slot.behind.bytes.len() };
             self.held_bytes -= slot.expected_bytes + counted_behind;
             self.pending[slot.blocks as usize] -= 1;
-            self.wire.raw(&reply);
             self.wire.raw(&slot.behind.bytes);
         }
         self.slots.len() < before

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use smallvec::SmallVec;
 
 use super::replies::{Blocks, Replies};
@@ -147,29 +148,27 @@ impl Session {
     fn run_group(&mut self, service: &Service, inbox: &Inbox, ready: usize) -> usize {
         let (cache, db) = (&*service.cache, self.db);
         let reader = cache.fences.tier().reader();
-        let mut group = SmallVec::<[(Option<&Command>, Routed); GROUP]>::new();
-        for args in (0..ready.min(GROUP)).map(|index| inbox.command(index)) {
+        let (mut commands, mut keys, mut size) = ([None; GROUP], [Routed::Plain; GROUP], 0);
+        while size < ready.min(GROUP) {
+            let args = inbox.command(size);
             let command = table::find(args);
             let key = command.and_then(|command| command.first_key(args));
-            group.push((command, key.map_or(Routed::Plain, |key| cache.router.locate(db, key))));
-            // It may change the database, or who the client is.
-            if key.is_none() {
-                break;
-            }
+            commands[size] = command;
+            size += 1;
+            // A command with no key may change the database, or who the client is.
+            let Some(key) = key else { break };
+            keys[size - 1] = cache.router.locate(db, key);
         }
-        if group.len() > 1 {
-            reader.prefetch(group.iter().filter_map(|(_, routed)| routed.identity()));
+        if size > 1 {
+            reader.prefetch(keys[..size].iter().filter_map(Routed::identity));
         }
 
         let now = cache.clock.now();
         let mut turn =
             Turn { service, session: self, reader: &reader, now, value_hits: 0, null_hits: 0 };
         let mut done = 0;
-        for (command, routed) in group {
-            if turn.session.replies.is_full() {
-                break;
-            }
-            match turn.dispatch(command, inbox.command(done), routed) {
+        while done < size && !turn.session.replies.is_full() {
+            match turn.dispatch(commands[done], inbox.command(done), keys[done]) {
                 Ok(()) => {}
                 Err(Halt::Error(error)) => turn.out().error(&error),
                 Err(Halt::Wait) => break,
@@ -195,7 +194,7 @@ impl Turn<'_> {
     }
 
     /// `first` is where the command's first key lives.
-    #[inline]
+    #[inline(always)]
     fn dispatch(
         &mut self,
         command: Option<&'static Command>,
@@ -217,6 +216,7 @@ impl Turn<'_> {
         }
     }
 
+    #[cold]
     fn refuse_unknown(&mut self, args: Args) -> Outcome {
         // A web page can make a browser send such lines, with commands in the body.
         if args.is(0, "post") || args.is(0, "host:") {
@@ -239,13 +239,13 @@ impl Turn<'_> {
         work: impl Future<Output = crate::error::Result<T>> + Send + 'static,
         finish: impl FnOnce(T, &mut Out) -> crate::error::Result<()> + Send + 'static,
     ) {
-        let mut out = Out::new(self.session.replies.protocol());
-        let reply = async move {
-            if let Err(error) = work.await.and_then(|done| finish(done, &mut out)) {
-                out.error(&error);
+        let reply = work.map(|done| {
+            |out: &mut Out| {
+                if let Err(error) = done.and_then(|done| finish(done, out)) {
+                    out.error(&error);
+                }
             }
-            out.bytes
-        };
+        });
         self.session.replies.defer(blocks, expected_bytes, Box::pin(reply));
     }
 

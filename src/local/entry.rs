@@ -9,6 +9,9 @@ use crate::clock::Moment;
 use crate::key::{Identity, Key, RouteId};
 use crate::value::{Found, Layout, Packed, Value};
 
+/// What an entry costs beyond its key and value: its header, the index and moka's bookkeeping.
+const OVERHEAD_BYTES: usize = 400;
+
 /// What decides whether an entry may still be served.
 #[derive(Clone, Copy, Debug)]
 pub struct Stamp {
@@ -97,6 +100,11 @@ impl Entry {
 
     pub fn size(&self) -> usize {
         self.0.slice.len()
+    }
+
+    pub(super) fn weight(&self) -> u32 {
+        // An allocator rounds a block up by as much as a quarter.
+        (self.size() + self.size() / 5 + OVERHEAD_BYTES).try_into().unwrap_or(u32::MAX)
     }
 
     pub(super) fn serial(&self) -> u32 {

@@ -43,7 +43,7 @@ const EACH_TAG: u64 = 0x0001_0101_0101_0101;
 const CACHE_LINE_BYTES: usize = 64;
 
 pub struct Index {
-    tables: Box<[Atomic<Table>; SEGMENTS]>,
+    tables: [Atomic<Table>; SEGMENTS],
     /// Each segment's number of entries. Its lock makes a thread the segment's only writer.
     counts: Box<[Mutex<usize>; SEGMENTS]>,
 }
@@ -178,7 +178,7 @@ fn replace(slot: &AtomicPtr<c_void>, pointer: *mut c_void, guard: &Guard) {
 impl Default for Index {
     fn default() -> Index {
         Index {
-            tables: Box::new(std::array::from_fn(|_| Atomic::new(Table::new(1)))),
+            tables: std::array::from_fn(|_| Atomic::new(Table::new(1))),
             counts: Box::new(std::array::from_fn(|_| Mutex::new(0))),
         }
     }
@@ -209,7 +209,7 @@ impl Index {
         match matching(bucket.tags.load(Relaxed), tag(identity)).next() {
             Some(slot) => {
                 let entry = bucket.slots[slot].load(Relaxed);
-                (0..4).for_each(|line| prefetch(entry.wrapping_byte_add(line * CACHE_LINE_BYTES)));
+                (0..3).for_each(|line| prefetch(entry.wrapping_byte_add(line * CACHE_LINE_BYTES)));
             }
             None => prefetch(table.bucket(identity, 1)),
         }
@@ -290,7 +290,7 @@ impl Index {
 
 impl Drop for Index {
     fn drop(&mut self) {
-        for table in self.tables.iter_mut() {
+        for table in &mut self.tables {
             // SAFETY: readers borrow the index, so there are none; by 1 the counts are ours.
             let table = unsafe { std::mem::take(table).into_owned() };
             for pointer in table.slots().map(|slot| slot.load(Relaxed)).filter(|it| !it.is_null()) {

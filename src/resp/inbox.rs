@@ -149,32 +149,16 @@ impl Inbox {
             }
             (self.words_due, self.cursor) = (count.max(0) as usize, next);
         }
-        while self.words_due > 0 {
-            match input.get(self.cursor) {
-                None => return Ok(false),
-                Some(b'$') => {}
-                Some(other) => {
-                    return Err(fault(format_args!(
-                        "expected '$', got '{}'",
-                        other.escape_ascii()
-                    )));
-                }
-            }
-            let Some((length, start)) = length_line(input, self.cursor, "bulk")? else {
-                return Ok(false);
-            };
-            let end = start + usize::try_from(length).map_err(|_| fault("invalid bulk length"))?;
-            if end - self.command_start > limit_bytes {
-                return Err(too_large("bulk", limit_bytes));
-            }
-            match input.get(end..end + 2) {
-                None => return Ok(false),
-                Some(b"\r\n") => self.words.push(Span::new(start, end)),
-                Some(_) => return Err(fault("a bulk string is longer than its declared length")),
-            }
-            (self.words_due, self.cursor) = (self.words_due - 1, end + 2);
+        let (mut cursor, mut words_due) = (self.cursor, self.words_due);
+        let limit = self.command_start + limit_bytes;
+        while words_due > 0
+            && let Some(word) = bulk(input, cursor, limit, limit_bytes)?
+        {
+            self.words.push(word);
+            (words_due, cursor) = (words_due - 1, word.end as usize + 2);
         }
-        Ok(true)
+        (self.cursor, self.words_due) = (cursor, words_due);
+        Ok(words_due == 0)
     }
 
     #[cold]
@@ -193,9 +177,40 @@ impl Inbox {
     }
 }
 
+/// The bulk string at `at`, once it is whole. It may reach as far as `limit`.
+#[inline(always)]
+fn bulk(input: &[u8], at: usize, limit: usize, limit_bytes: usize) -> Result<Option<Span>> {
+    match input.get(at) {
+        None => return Ok(None),
+        Some(b'$') => {}
+        Some(other) => {
+            return Err(fault(format_args!("expected '$', got '{}'", other.escape_ascii())));
+        }
+    }
+    let Some((length, start)) = length_line(input, at, "bulk")? else { return Ok(None) };
+    let end = start + usize::try_from(length).map_err(|_| fault("invalid bulk length"))?;
+    match input.get(end..end + 2) {
+        _ if end > limit => Err(too_large("bulk", limit_bytes)),
+        None => Ok(None),
+        Some(b"\r\n") => Ok(Some(Span::new(start, end))),
+        Some(_) => Err(fault("a bulk string is longer than its declared length")),
+    }
+}
+
 /// Reads the number after the marker at `at`, and where the next line starts.
-#[inline]
+#[inline(always)]
 fn length_line(input: &[u8], at: usize, what: &str) -> Result<Option<(i64, usize)>> {
+    let value = |digit: &u8| i64::from(digit - b'0');
+    match &input[at + 1..] {
+        [ones @ b'0'..=b'9', b'\r', b'\n', ..] => Ok(Some((value(ones), at + 4))),
+        [tens @ b'0'..=b'9', ones @ b'0'..=b'9', b'\r', b'\n', ..] => {
+            Ok(Some((value(tens) * 10 + value(ones), at + 5)))
+        }
+        _ => long_length_line(input, at, what),
+    }
+}
+
+fn long_length_line(input: &[u8], at: usize, what: &str) -> Result<Option<(i64, usize)>> {
     let negative = input.get(at + 1) == Some(&b'-');
     let first = at + 1 + usize::from(negative);
     let (mut number, mut end) = (0, first);

@@ -14,9 +14,10 @@ pub(super) fn parse_int(text: &[u8]) -> Option<i128> {
         [b'-', digits @ ..] => (true, digits),
         [b'+', digits @ ..] | digits => (false, digits),
     };
+    let may_overflow = digits.len() > u64::MAX.ilog10() as usize;
     let magnitude = digits.iter().try_fold(0u64, |sum, byte| {
-        let digit = byte.checked_sub(b'0').filter(|&digit| digit < 10)?;
-        sum.checked_mul(10)?.checked_add(digit.into())
+        let digit = u64::from(Some(byte.wrapping_sub(b'0')).filter(|&digit| digit < 10)?);
+        if may_overflow { sum.checked_mul(10)?.checked_add(digit) } else { Some(sum * 10 + digit) }
     });
     let magnitude = i128::from(magnitude.filter(|_| !digits.is_empty())?);
     Some(if negative { -magnitude } else { magnitude })

@@ -188,7 +188,7 @@ impl Placeholder {
 
     /// How much of `rest` is this placeholder's. Never backtracks: where two placeholders share a
     /// segment, the first ends at the first separator.
-    #[inline]
+    #[inline(always)]
     fn width(&self, rest: &[u8]) -> Option<usize> {
         if self.takes_rest {
             return rest.len().checked_sub(self.after.len());

@@ -143,7 +143,7 @@ fn classify(error: &dyn DatabaseError) -> (FaultKind, &'static str) {
         1205 | 3572 => fault::LOCKED,
         // A row changed since it was read, or a statement must be prepared again.
         1020 | 1615 => (FaultKind::Conflict, fault::REJECTED.1),
-        1265 | 1366 => fault::MISFIT,
+        1265 | 1366 | 3988 => fault::MISFIT,
         1021 | 1114 | 1290 | 1836 => fault::READ_ONLY,
         1153 => (FaultKind::Connection, "the value is over the database's max_allowed_packet"),
         // Killed, shutting down, or failed during COMMIT.
