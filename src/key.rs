@@ -28,7 +28,7 @@ pub struct Place {
 pub struct Key {
     pub place: Place,
     /// As the client spelled it.
-    pub text: Box<[u8]>,
+    pub text: smallvec::SmallVec<[u8; 32]>,
 }
 
 /// What a fence covers.

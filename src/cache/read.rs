@@ -151,6 +151,9 @@ impl Cache {
             let value = row.unwrap_or_else(|| route.shape.empty());
             (value, route.lifetime.deadline(started, is_absent))
         };
+        let reader = self.fences.tier().reader();
+        loads.iter().for_each(|load| reader.prefetch_bucket(load.key.place.identity));
+        drop(reader);
         for (load, value) in loads.iter().zip(values?) {
             self.stats.db_errors.increment(value.is_err().into());
             self.fences.finish(load, value.map(stamped), now);

@@ -103,9 +103,9 @@ impl<'a> Turn<'a> {
         let (router, db) = (&self.service.cache.router, self.session.db);
         let keys = command.key_positions(args).filter_map(|position| args.get(position));
         let keys: Vec<_> = keys.map(|key| (key, router.locate(db, key))).collect();
-        for group in keys.chunks(32) {
-            self.reader.prefetch(group.iter().filter_map(|(_, routed)| routed.identity()));
-        }
+        let identities = keys.iter().filter_map(|(_, routed)| routed.identity());
+        identities.clone().for_each(|it| self.reader.prefetch_bucket(it));
+        identities.for_each(|it| self.reader.prefetch_entry(it));
         let counts = (self.value_hits, self.null_hits);
         let mut hits = Vec::with_capacity(keys.len());
         hits.extend(keys.iter().map_while(|&(key, routed)| match routed {

@@ -158,10 +158,9 @@ impl Session {
             // A command with no key may change the database, or who the client is.
             let Some(key) = key else { break };
             keys[size - 1] = cache.router.locate(db, key);
+            keys[size - 1].identity().inspect(|&it| reader.prefetch_bucket(it));
         }
-        if size > 1 {
-            reader.prefetch(keys[..size].iter().filter_map(Routed::identity));
-        }
+        keys[..size].iter().filter_map(Routed::identity).for_each(|it| reader.prefetch_entry(it));
 
         let now = cache.clock.now();
         let mut turn =

@@ -316,7 +316,7 @@ mod tests {
 
     fn entry(identity: Identity, serial: u32) -> Entry {
         let place = Place { route: RouteId(0), identity, irregular: false };
-        let key = Key { place, text: identity.to_le_bytes().into() };
+        let key = Key { place, text: identity.to_le_bytes()[..].into() };
         Entry::new(&key, Stamp { deadline: Moment::NEVER, generation: 0 }, serial, &Packed::NIL)
     }
 

@@ -125,12 +125,16 @@ impl Reader<'_> {
         self.index.get(identity, &self.guard)
     }
 
-    /// Starts fetching these keys' entries from memory, so that a group of lookups waits only once.
+    /// The first of two steps that fetch an entry from memory, so that a group of lookups waits
+    /// only once. Take it for all the keys before the second.
     #[inline]
-    pub fn prefetch(&self, identities: impl Iterator<Item = Identity> + Clone) {
-        let (index, guard) = (self.index, &self.guard);
-        identities.clone().for_each(|identity| index.prefetch_bucket(identity, guard));
-        identities.for_each(|identity| index.prefetch_entry(identity, guard));
+    pub fn prefetch_bucket(&self, identity: Identity) {
+        self.index.prefetch_bucket(identity, &self.guard);
+    }
+
+    #[inline]
+    pub fn prefetch_entry(&self, identity: Identity) {
+        self.index.prefetch_entry(identity, &self.guard);
     }
 
     /// moka hears only of each entry's first hit in a period. That ranks entries about as well as
