@@ -32,13 +32,33 @@ impl Error {
         Error(format!("DBERR {cause}").into())
     }
 
+    pub fn denied(cause: impl Display) -> Error {
+        Error(format!("NOPERM {cause}").into())
+    }
+
+    pub fn aborted(cause: &Error) -> Error {
+        Error(
+            format!(
+                "EXECABORT Transaction discarded because of: {}",
+                cause.0.trim_start_matches("ERR ")
+            )
+            .into(),
+        )
+    }
+
+    /// The upstream Redis said so.
+    pub fn relayed(line: &[u8]) -> Error {
+        Error(String::from_utf8_lossy(line).into_owned().into())
+    }
+
     pub fn line(&self) -> &str {
         &self.0
     }
 }
 
-/// A client's bytes, short and on one line, for quoting in a message.
+/// A client's bytes, short and on one line, for quoting in a message. As in Redis, they end at a NUL.
 pub fn excerpt(bytes: &[u8]) -> String {
     const MAX_BYTES: usize = 128;
-    String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_BYTES)]).replace(char::is_control, " ")
+    let end = bytes.iter().take(MAX_BYTES).take_while(|&&byte| byte != 0).count();
+    String::from_utf8_lossy(&bytes[..end]).replace(char::is_control, " ")
 }

@@ -11,12 +11,12 @@
 //! | [`cache`] | the steps of a read and of a write |
 //! | [`plain`] | keys that no route matches |
 //! | [`fence`] | fences and loads in flight |
-//! | [`local`], [`sql`] | the in-memory tier and its filters; the databases |
+//! | [`local`], [`sql`], [`upstream`] | the in-memory tier and its filters; the databases; the link to Redis |
 //! | [`route`] | patterns, column types, and the keys that a changed row affects |
 //! | [`resp`], [`config`] | bytes to commands and replies; a file to settings |
 //! | [`op`] | what a write does to a value |
 //! | [`key`], [`value`] | the nouns that all layers share |
-//! | [`clock`], [`error`], [`glob`], [`stats`] | small tools |
+//! | [`clock`], [`error`], [`float`], [`glob`], [`stats`], [`tls`] | small tools |
 
 pub mod cache;
 pub mod cli;
@@ -25,6 +25,7 @@ pub mod command;
 pub mod config;
 pub mod error;
 pub mod fence;
+pub mod float;
 pub mod glob;
 pub mod jobs;
 pub mod key;
@@ -36,4 +37,6 @@ pub mod route;
 pub mod server;
 pub mod sql;
 pub mod stats;
+pub mod tls;
+pub mod upstream;
 pub mod value;

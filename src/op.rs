@@ -7,7 +7,11 @@ use bytes::Bytes;
 
 use crate::clock::Moment;
 use crate::error::{Error, Result};
-use crate::value::{Found, Value, parse_integer};
+use crate::float::LongDouble;
+use crate::value::{Found, Packed, Value, parse_integer};
+
+pub const CHANGED: Error = Error::fixed("ERR a watched key has changed");
+const MAX_STRING_BYTES: usize = 512 << 20;
 
 #[derive(Clone, Debug)]
 pub enum Op {
@@ -28,6 +32,21 @@ pub enum Op {
     },
     DeleteFields(Vec<Bytes>),
     Delete,
+    /// GETDEL.
+    Take,
+    /// Writes over a string from `at`, or else after its end.
+    Splice {
+        at: Option<usize>,
+        bytes: Bytes,
+    },
+    AddFloat {
+        field: Option<Bytes>,
+        delta: Bytes,
+    },
+    /// A read inside a transaction, which sees that transaction's writes.
+    Read,
+    /// Fails with [`CHANGED`] unless the key still holds this.
+    Check(Packed),
     /// [`Moment::NEVER`] makes the key last.
     Expire {
         deadline: Moment,
@@ -70,6 +89,10 @@ pub enum SetReply {
 pub enum Edit {
     Keep,
     Put(Bytes),
+    Splice {
+        at: usize,
+        bytes: Bytes,
+    },
     /// `None` removes the field. Of two edits to one field the later wins.
     Fields(Vec<(Bytes, Option<Bytes>)>),
     Remove,
@@ -81,6 +104,8 @@ pub enum Answer {
     Nil,
     Integer(i64),
     Bulk(Bytes),
+    /// What [`Op::Read`] found.
+    Value(Packed),
 }
 
 impl Op {
@@ -100,8 +125,12 @@ impl Op {
         )
     }
 
+    pub fn only_looks(&self) -> bool {
+        matches!(self, Op::Read | Op::Check(_))
+    }
+
     pub fn may_grow(&self) -> bool {
-        !matches!(self, Op::Delete | Op::DeleteFields(_) | Op::Expire { .. })
+        !matches!(self, Op::Delete | Op::Take | Op::DeleteFields(_) | Op::Expire { .. })
     }
 
     pub fn sets_expiry(&self) -> bool {
@@ -111,7 +140,10 @@ impl Op {
 
     /// Whether the edit and the answer are the same whatever the key holds.
     pub fn is_blind(&self) -> bool {
-        matches!(self, Op::Set { when: When::Always, reply: SetReply::OkOrNil, .. })
+        matches!(
+            self,
+            Op::Set { when: When::Always, reply: SetReply::OkOrNil, deadline: Some(_), .. }
+        )
     }
 
     pub fn decide(&self, current: Found) -> Result<Decision> {
@@ -153,6 +185,10 @@ impl Op {
                 let edits: Vec<_> = gone.into_iter().map(|name| (name.clone(), None)).collect();
                 Ok((if edits.is_empty() { Edit::Keep } else { Edit::Fields(edits) }, answer))
             }
+            Op::Take => Ok((Edit::Remove, Answer::string_of(current)?)),
+            Op::Splice { at, bytes } => splice(current, *at, bytes),
+            Op::AddFloat { field, delta } => add_float(current, field.as_ref(), delta),
+            Op::Read | Op::Check(_) => unreachable!("a look at a row decides nothing"),
             Op::Delete => Ok((Edit::Remove, Answer::Integer(current.exists().into()))),
         }
     }
@@ -190,12 +226,44 @@ fn increment(current: Value, field: Option<&Bytes>, delta: i64) -> Result<(Edit,
     let sum = counter(current, field.map(|name| &name[..]))?
         .checked_add(delta)
         .ok_or(Error::fixed("ERR increment or decrement would overflow"))?;
-    let digits = Bytes::from(sum.to_string());
-    let edit = match field {
-        Some(name) => Edit::Fields(vec![(name.clone(), Some(digits))]),
-        None => Edit::Put(digits),
+    Ok((store(field, sum.to_string().into()), Answer::Integer(sum)))
+}
+
+fn store(field: Option<&Bytes>, value: Bytes) -> Edit {
+    match field {
+        Some(name) => Edit::Fields(vec![(name.clone(), Some(value))]),
+        None => Edit::Put(value),
+    }
+}
+
+fn splice(current: Value, at: Option<usize>, bytes: &Bytes) -> Result<(Edit, Answer)> {
+    let length = current.string()?.map_or(0, <[u8]>::len);
+    if at.is_some() && bytes.is_empty() {
+        return Ok((Edit::Keep, Answer::Integer(length as i64)));
+    }
+    let at = at.unwrap_or(length);
+    let end = Some(at.saturating_add(bytes.len())).filter(|&end| end <= MAX_STRING_BYTES);
+    let end =
+        end.ok_or(Error::fixed("ERR string exceeds maximum allowed size (proto-max-bulk-len)"))?;
+    Ok((Edit::Splice { at, bytes: bytes.clone() }, Answer::Integer(end.max(length) as i64)))
+}
+
+fn add_float(current: Value, field: Option<&Bytes>, delta: &[u8]) -> Result<(Edit, Answer)> {
+    const NOT_FLOAT: Error = Error::fixed("ERR value is not a valid float");
+    let delta = LongDouble::parse(delta).ok_or(NOT_FLOAT);
+    // Redis checks a string's type before the increment, and a hash's after.
+    let (held, misfit) = match field {
+        None => (current.string()?, NOT_FLOAT),
+        Some(_) if !delta.clone()?.is_finite() => {
+            return Err(Error::fixed("ERR value is NaN or Infinity"));
+        }
+        Some(name) => (current.fields()?.get(name), Error::fixed("ERR hash value is not a float")),
     };
-    Ok((edit, Answer::Integer(sum)))
+    let held = held.map_or(Some(LongDouble::default()), LongDouble::parse).ok_or(misfit)?;
+    let sum = held
+        .sum_as_text(delta?)
+        .ok_or(Error::fixed("ERR increment would produce NaN or Infinity"))?;
+    Ok((store(field, sum.clone().into()), Answer::Bulk(sum.into())))
 }
 
 /// The number in a string or in one field of a hash. What is absent counts as 0.

@@ -85,17 +85,29 @@ impl Layout {
 pub struct Packed {
     pub layout: Layout,
     pub bytes: Vec<u8>,
+    /// When the row itself expires, on a route with `expires`.
+    pub expiry: Option<Moment>,
 }
 
 impl Packed {
-    pub const NIL: Packed = Packed { layout: Layout::Nil, bytes: Vec::new() };
+    pub const NIL: Packed = Packed { layout: Layout::Nil, bytes: Vec::new(), expiry: None };
 
     pub fn string(bytes: Vec<u8>) -> Packed {
-        Packed { layout: Layout::String, bytes }
+        Packed { layout: Layout::String, bytes, expiry: None }
     }
 
     pub fn view(&self) -> Value<'_> {
         self.layout.view(&self.bytes)
+    }
+
+    pub fn found(&self) -> Found<'_> {
+        Found { value: self.view(), deadline: self.expiry.unwrap_or(Moment::NEVER) }
+    }
+
+    /// A row that is past its expiry is nil.
+    #[must_use]
+    pub fn at(self, now: Moment) -> Packed {
+        if self.expiry.is_some_and(|expiry| expiry <= now) { Packed::NIL } else { self }
     }
 }
 
@@ -121,6 +133,13 @@ impl<'a> Fields<'a> {
         match self {
             Fields::Packed { .. } => self.iter().find(|pair| pair.0 == name).map(|pair| pair.1),
             Fields::Map(map) => map.get(name).map(|value| &value[..]),
+        }
+    }
+
+    pub fn nth(self, index: usize) -> Option<(&'a [u8], &'a [u8])> {
+        match self {
+            Fields::Packed { .. } => self.iter().nth(index),
+            Fields::Map(map) => map.get_index(index).map(|(name, value)| (&name[..], &value[..])),
         }
     }
 

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
 use crate::support::client::Client;
-use crate::support::process::{Process, eventually, free_port};
+use crate::support::process::{Process, eventually, free_port, run};
 
 pub const ROWS: u32 = 1_000_000;
 pub const VALUE_BYTES: usize = 100;
@@ -32,14 +32,8 @@ impl Cores {
     }
 
     pub fn move_here(self) {
-        output(Command::new("taskset").args(["-cp", self.list(), &std::process::id().to_string()]));
+        run(Command::new("taskset").args(["-cp", self.list(), &std::process::id().to_string()]));
     }
-}
-
-pub fn output(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
 pub struct Server {
@@ -176,7 +170,7 @@ impl Postgres {
     }
 
     pub fn run(&self, sql: &str) -> String {
-        output(&mut self.psql(sql))
+        run(&mut self.psql(sql))
     }
 
     /// Transactions a second of a pgbench script.
@@ -196,7 +190,7 @@ impl Postgres {
             &clients.to_string(),
             "-f",
         ]);
-        let report = output(command.arg(path).arg(&self.url));
+        let report = run(command.arg(path).arg(&self.url));
         report.split("tps = ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
     }
 }

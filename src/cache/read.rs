@@ -147,9 +147,11 @@ impl Cache {
 
         let (route, now) = (self.router.route(route), self.clock.now());
         let stamped = |row: Option<Packed>| {
+            let row = row.map(|value| value.at(now));
             let is_absent = row.as_ref().is_none_or(|value| !value.view().exists());
             let value = row.unwrap_or_else(|| route.shape.empty());
-            (value, route.lifetime.deadline(started, is_absent))
+            let deadline = route.lifetime.deadline(started, is_absent).min(value.found().deadline);
+            (value, deadline)
         };
         let reader = self.fences.tier().reader();
         loads.iter().for_each(|load| reader.prefetch_bucket(load.key.place.identity));

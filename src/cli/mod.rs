@@ -12,10 +12,11 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
+use proxy::Backends;
 pub use proxy::Proxy;
 
+use crate::clock::Clock;
 use crate::config::{Config, Source};
-use crate::sql::Database;
 
 /// A Redis endpoint that reads through and writes through to a SQL database.
 #[derive(Parser)]
@@ -119,8 +120,9 @@ fn serve(source: &Source, announce: impl FnOnce(&Proxy)) -> Result<(), Failure> 
 
 fn check(source: &Source) -> Result<(), Failure> {
     let config = parse(source)?;
-    let database = runtime(1)?.block_on(Database::open(&config, Default::default()));
-    let database = database.map_err(|problem| source.render(&problem))?;
+    let backends =
+        runtime(1)?.block_on(Backends::open(&config, Clock::start(), Default::default()));
+    let database = backends.map_err(|problem| source.render(&problem))?.database;
     let mut report = String::new();
     for route in database.router().routes() {
         report += &format!("{}\n", route.name());

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::task::Waker;
 
 use dashmap::DashMap;
@@ -11,6 +11,9 @@ use parking_lot::Mutex;
 
 use crate::clock::Moment;
 use crate::resp::Protocol;
+
+/// Until a client has had a reply from the upstream.
+const ASSUMED_REPLY_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct Clients {
@@ -24,7 +27,10 @@ pub struct Client {
     pub local: SocketAddr,
     pub connected: Moment,
     pub(super) profile: Mutex<Profile>,
+    /// The largest reply of its last batch from the upstream.
+    reply_bytes: AtomicUsize,
     is_dismissed: AtomicBool,
+    is_killed: AtomicBool,
     waker: AtomicWaker,
 }
 
@@ -36,13 +42,28 @@ pub(super) struct Profile {
     pub library_version: String,
     pub db: usize,
     pub protocol: Protocol,
+    pub user: String,
+    pub is_subscribed: bool,
+    pub command: &'static str,
+    pub active_ms: u64,
 }
 
 impl Clients {
     pub fn add(&self, peer: SocketAddr, local: SocketAddr, connected: Moment) -> Arc<Client> {
         let id = self.last_id.fetch_add(1, Relaxed) + 1;
-        let (profile, is_dismissed, waker) = Default::default();
-        let client = Arc::new(Client { id, peer, local, connected, profile, is_dismissed, waker });
+        let (profile, is_dismissed, is_killed, waker) = Default::default();
+        let reply_bytes = AtomicUsize::new(ASSUMED_REPLY_BYTES);
+        let client = Arc::new(Client {
+            id,
+            peer,
+            local,
+            connected,
+            profile,
+            reply_bytes,
+            is_dismissed,
+            is_killed,
+            waker,
+        });
         self.all.insert(id, client.clone());
         client
     }
@@ -67,6 +88,25 @@ impl Client {
     pub fn dismiss(&self) {
         self.is_dismissed.store(true, SeqCst);
         self.waker.wake();
+    }
+
+    /// Closes the connection, whatever it has yet to send.
+    pub fn kill(&self) {
+        self.is_killed.store(true, SeqCst);
+        self.dismiss();
+    }
+
+    pub fn is_killed(&self) -> bool {
+        self.is_killed.load(SeqCst)
+    }
+
+    #[inline]
+    pub(super) fn reply_bytes(&self) -> usize {
+        self.reply_bytes.load(Relaxed)
+    }
+
+    pub(super) fn note_reply_bytes(&self, bytes: usize) {
+        self.reply_bytes.store(bytes, Relaxed);
     }
 
     pub fn is_dismissed(&self) -> bool {

@@ -4,34 +4,51 @@
 //! is an [`crate::op::Op`] for each key, so neither knows where a key lives; `read` and `write` do.
 //!
 //! Within a connection the effect is that of running commands one by one, though many may be in
-//! flight: reads overlap with reads, and consecutive routed writes go as one run. A command that
+//! flight: reads overlap with reads, consecutive routed writes go as one run, and commands for the
+//! upstream as one batch. A command that
 //! could pass an earlier one stays in the read buffer until that one is answered.
 
+mod access;
 mod clients;
+mod compound;
+mod dispatch;
 mod family;
+mod forward;
 mod read;
 mod replies;
+mod scripts;
 mod session;
+mod slowlog;
+mod subscriptions;
 mod table;
+mod watches;
 mod write;
 
 use std::sync::Arc;
 
+pub use access::Users;
 pub use clients::{Client, Clients};
+pub use scripts::Scripts;
 pub use session::{Progress, Session};
+pub use slowlog::SlowLog;
 
 use crate::cache::Cache;
 use crate::config::Limits;
 use crate::plain::Keyspace;
 use crate::stats::Stats;
+use crate::upstream::Upstream;
 
 /// What all connections share.
 pub struct Service {
     pub cache: Arc<Cache>,
     pub plain: Arc<Keyspace>,
+    /// Where plain keys go, in place of `plain`.
+    pub upstream: Option<Arc<Upstream>>,
     pub stats: Arc<Stats>,
     pub clients: Clients,
-    pub password: Option<String>,
+    pub users: Users,
+    pub scripts: Scripts,
+    pub slowlog: SlowLog,
     pub limits: Limits,
     pub port: u16,
     /// Tells a restarted server from the one before.

@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::fence::Load;
 use crate::key::Place;
 use crate::local::{Entry, Pinned};
+use crate::op::{Answer, Op};
 use crate::resp::Args;
 use crate::route::Routed;
 use crate::value::{Found, Layout, Packed, Value};
@@ -20,29 +21,50 @@ use crate::value::{Found, Layout, Packed, Value};
 /// A key's value, held for a reply that cannot be written yet.
 pub enum Held {
     Entry(Entry),
-    Copy(Packed, Moment),
+    Copy(Packed),
     Loading(Arc<Load>),
 }
 
 pub type HeldKeys = SmallVec<[Held; 1]>;
 
 impl Held {
+    pub const NIL: Held = Held::Copy(Packed::NIL);
+
     pub fn found(&self) -> Found<'_> {
         match self {
             Held::Entry(entry) => entry.found(),
-            Held::Copy(value, deadline) => Found { value: value.view(), deadline: *deadline },
+            Held::Copy(value) => value.found(),
             Held::Loading(_) => unreachable!("loads are awaited first"),
         }
     }
 
     /// For commands on several keys, none of which looks into a hash.
-    fn copy(found: Found) -> Held {
+    pub fn copy(found: Found) -> Held {
         let value = match found.value {
             Value::Nil => Packed::NIL,
             Value::String(bytes) => Packed::string(bytes.into()),
-            Value::Hash(_) => Packed { layout: Layout::Hash { fields: 0 }, bytes: Vec::new() },
+            Value::Hash(_) => Packed { layout: Layout::Hash { fields: 0 }, ..Packed::NIL },
         };
-        Held::Copy(value, found.deadline)
+        Held::Copy(value)
+    }
+
+    pub fn to_packed(&self) -> Packed {
+        match self {
+            Held::Entry(entry) => entry.to_packed(),
+            Held::Copy(value) => value.clone(),
+            Held::Loading(_) => unreachable!("loads are awaited first"),
+        }
+    }
+
+    /// On a read-only route, a new deadline applies to the cached entry, and can only be earlier.
+    pub fn shorten_life(&self, op: &Op) -> Result<Answer> {
+        let decision = op.decide(self.found())?;
+        if let (Held::Entry(entry), Some(deadline)) = (self, decision.deadline) {
+            entry.expire_by(deadline);
+        }
+        let is_persist = decision.deadline == Some(Moment::NEVER)
+            && matches!(decision.answer, Answer::Integer(_));
+        Ok(if is_persist { Answer::Integer(0) } else { decision.answer })
     }
 }
 
@@ -62,7 +84,10 @@ pub async fn await_loads(
 impl<'a> Turn<'a> {
     #[inline(always)]
     pub fn read(&mut self, command: &Command, view: View, args: Args, first: Routed) -> Outcome {
-        if !self.session.replies.has_only(Blocks::Writes) {
+        let replies = &self.session.replies;
+        if replies.pending_count()
+            > replies.pending(Blocks::Read) + replies.pending(Blocks::RemoteRead)
+        {
             return Err(Halt::Wait);
         }
         if command.keys != Keys::One {
@@ -128,7 +153,7 @@ impl<'a> Turn<'a> {
         args: Args,
         keys: impl Iterator<Item = (&'k [u8], Routed)> + Clone,
     ) -> Outcome {
-        let (held, expected_bytes) = self.hold(keys)?;
+        let held = self.hold(keys)?;
         let show = move |args: Args, held: &HeldKeys, now, out: &mut _| {
             let found: SmallVec<[_; 1]> = held.iter().map(Held::found).collect();
             view(&Seen { args, found: &found, now }, out)
@@ -136,22 +161,28 @@ impl<'a> Turn<'a> {
         if !held.iter().any(|it| matches!(it, Held::Loading(_))) {
             return Ok(show(args, &held, self.now, self.out())?);
         }
-        let (cache, args) = (self.service.cache.clone(), args.to_owned());
+        let (cache, owned) = (self.service.cache.clone(), args.to_owned());
+        let size = |held: &Held| match held {
+            Held::Entry(entry) => entry.size(),
+            Held::Copy(value) => value.bytes.len(),
+            Held::Loading(load) => cache.value_bytes(load.key.place.route),
+        };
+        self.session.replies.expect(held.iter().map(size).sum());
         let deadline = cache.deadline(self.now);
-        let finish = move |(held, now), out: &mut _| show(args.view(), &held, now, out);
-        self.defer(Blocks::Writes, expected_bytes, await_loads(cache, held, deadline), finish);
+        let finish = move |(held, now), out: &mut _| show(owned.view(), &held, now, out);
+        self.defer(Blocks::Read, args, await_loads(cache, held, deadline), finish);
         Ok(())
     }
 
-    /// Takes hold of each key's value or load, and says about how many bytes they come to.
+    /// Takes hold of each key's value or load.
     pub fn hold<'k>(
         &mut self,
         keys: impl Iterator<Item = (&'k [u8], Routed)> + Clone,
-    ) -> std::result::Result<(HeldKeys, usize), Halt> {
+    ) -> std::result::Result<HeldKeys, Halt> {
         let (cache, plain) = (&*self.service.cache, &self.service.plain);
         let mut held = HeldKeys::new();
         for (key, routed) in keys.clone() {
-            held.push(Held::Copy(Packed::NIL, Moment::NEVER));
+            held.push(Held::NIL);
             let Routed::At(place) = routed else { continue };
             for load in self.earlier_loads(place) {
                 if !cache.rejoin(load, key, self.now) {
@@ -161,17 +192,13 @@ impl<'a> Turn<'a> {
                 held.push(Held::Loading(load.clone()));
             }
         }
-        let (mut bytes, mut has_plain) = (0, false);
+        let mut has_plain = false;
         for ((key, routed), held) in keys.clone().zip(&mut held) {
             has_plain |= routed == Routed::Plain;
             let Routed::At(place) = routed else { continue };
             if !matches!(held, Held::Loading(_)) {
                 *held = self.hit_or_load(place, key);
             }
-            bytes += match held {
-                Held::Entry(entry) => entry.size(),
-                _ => cache.value_bytes(place.route),
-            };
         }
         if has_plain {
             let (db, now) = (self.session.db, self.now);
@@ -182,7 +209,7 @@ impl<'a> Turn<'a> {
                 }
             });
         }
-        Ok((held, bytes))
+        Ok(held)
     }
 
     fn hit_or_load(&mut self, place: Place, key: &[u8]) -> Held {
@@ -191,9 +218,7 @@ impl<'a> Turn<'a> {
         }
         let cache = &self.service.cache;
         match cache.miss(place, key, self.now) {
-            Miss::Absent => {
-                Held::Copy(cache.router.route(place.route).shape.empty(), Moment::NEVER)
-            }
+            Miss::Absent => Held::Copy(cache.router.route(place.route).shape.empty()),
             Miss::Stored(entry) => Held::Entry(entry),
             Miss::Loading(load) => {
                 let loads = self.session.reading.entry(place.identity).or_default();

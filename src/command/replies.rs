@@ -4,21 +4,42 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use crate::resp::{Out, Protocol};
+use crate::clock::Moment;
+use crate::resp::{Args, Out, OwnedArgs, Protocol};
 
 /// Past either of these, a connection's next command waits until its client has read some replies.
 const MAX_BYTES: usize = 4 << 20;
 const MAX_SLOTS: usize = 2048;
 const KEPT_CAPACITY_BYTES: usize = 256 << 10;
 
-/// What a pending command keeps later ones from doing.
+/// What kind of command is pending, which decides what may start behind it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Blocks {
-    /// It is a read.
-    Writes,
-    /// It is a write in a run, which only further writes of that run may follow.
-    AllButItsRun,
+    /// Other reads may.
+    Read,
+    /// Other reads may, and whatever follows it on the same connection to the upstream.
+    RemoteRead,
+    /// Only the latter.
+    RemoteWrite,
     Everything,
+    /// Nothing, and it may wait for ever.
+    Parked,
+}
+
+/// What the slow log would say of a command: its name and first argument, and never a value.
+pub struct Origin {
+    pub words: OwnedArgs,
+    pub started: Moment,
+}
+
+impl Origin {
+    #[inline]
+    pub fn new(args: Args, started: Moment) -> Origin {
+        Origin {
+            words: args.from(0).take(2).map(|word| &word[..word.len().min(128)]).collect(),
+            started,
+        }
+    }
 }
 
 /// A reply that is not known yet. It may encode a value, or copy RESP that came from elsewhere.
@@ -41,12 +62,15 @@ pub struct Replies {
     /// The slots' expected sizes, and the replies behind all but the last.
     held_bytes: usize,
     /// By [`Blocks`].
-    pending: [usize; 3],
+    pending: [usize; 5],
+    /// For the next slot.
+    expected_bytes: usize,
 }
 
 struct Slot {
     reply: Pin<Box<dyn Pending>>,
     blocks: Blocks,
+    origin: Option<Origin>,
     expected_bytes: usize,
     /// The ready replies between this one and the next slot.
     behind: Out,
@@ -63,15 +87,24 @@ impl Replies {
         self.wire.protocol
     }
 
-    pub fn defer(&mut self, blocks: Blocks, expected_bytes: usize, reply: Pin<Box<dyn Pending>>) {
-        self.held_bytes += expected_bytes + self.last_behind_bytes();
+    /// Where a push goes, unless the client is too far behind.
+    pub fn push_lane(&mut self) -> Option<&mut Out> {
+        (self.unsent().len() <= MAX_BYTES).then_some(&mut self.wire)
+    }
+
+    /// Counts bytes that the next deferred reply is likely to have.
+    #[inline]
+    pub fn expect(&mut self, bytes: usize) {
+        self.expected_bytes += bytes;
+        self.held_bytes += bytes;
+    }
+
+    pub fn defer(&mut self, blocks: Blocks, origin: Option<Origin>, reply: Pin<Box<dyn Pending>>) {
+        self.held_bytes += self.last_behind_bytes();
         self.pending[blocks as usize] += 1;
-        self.slots.push_back(Slot {
-            reply,
-            blocks,
-            expected_bytes,
-            behind: Out::new(self.protocol()),
-        });
+        let (expected_bytes, behind) =
+            (std::mem::take(&mut self.expected_bytes), Out::new(self.protocol()));
+        self.slots.push_back(Slot { reply, blocks, origin, expected_bytes, behind });
     }
 
     fn last_behind_bytes(&self) -> usize {
@@ -88,10 +121,9 @@ impl Replies {
         self.pending[blocks as usize]
     }
 
-    /// Whether all that is pending blocks just this much.
     #[inline]
-    pub fn has_only(&self, blocks: Blocks) -> bool {
-        self.pending(blocks) == self.slots.len()
+    pub fn pending_count(&self) -> usize {
+        self.slots.len()
     }
 
     #[inline]
@@ -101,7 +133,7 @@ impl Replies {
     }
 
     /// Moves finished replies to the wire, and says whether there were any.
-    pub fn resolve(&mut self, cx: &mut Context) -> bool {
+    pub fn resolve(&mut self, cx: &mut Context, mut resolved: impl FnMut(Origin)) -> bool {
         let before = self.slots.len();
         while self.unsent().len() <= MAX_BYTES
             && let Some(Poll::Ready(())) =
@@ -112,6 +144,7 @@ impl Replies {
             self.held_bytes -= slot.expected_bytes + counted_behind;
             self.pending[slot.blocks as usize] -= 1;
             self.wire.raw(&slot.behind.bytes);
+            slot.origin.map(&mut resolved);
         }
         self.slots.len() < before
     }

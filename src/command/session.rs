@@ -6,8 +6,14 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use smallvec::SmallVec;
 
-use super::replies::{Blocks, Replies};
-use super::table::{self, Command, Run};
+use super::access::User;
+use super::compound::Compound;
+use super::family::Queue;
+use super::forward::Batch;
+use super::replies::{Blocks, Origin, Replies};
+use super::subscriptions::Subscriptions;
+use super::table::{self, Run};
+use super::watches::Watches;
 use super::{Client, Service};
 use crate::cache::Write;
 use crate::clock::Moment;
@@ -17,6 +23,7 @@ use crate::key::{ByIdentity, Identity};
 use crate::local::Reader;
 use crate::resp::{Args, Inbox, Out};
 use crate::route::Routed;
+use crate::upstream::Own;
 
 /// Commands whose keys are looked up together, so that their cache misses overlap.
 const GROUP: usize = 32;
@@ -25,11 +32,11 @@ const FLUSH_BYTES: usize = 64 << 10;
 const UNAUTHENTICATED_REQUEST_BYTES: usize = 16 << 10;
 
 pub struct Session {
-    service: Arc<Service>,
+    pub(super) service: Arc<Service>,
     pub client: Arc<Client>,
     pub replies: Replies,
     pub(super) db: usize,
-    pub(super) is_authenticated: bool,
+    pub(super) user: Option<Arc<User>>,
     /// No further command is run.
     pub(super) is_finished: bool,
     /// Routed writes that are not submitted yet, because more may follow.
@@ -38,6 +45,15 @@ pub struct Session {
     pub(super) reading: HashMap<Identity, SmallVec<[Arc<Load>; 1]>, ByIdentity>,
     /// How many were left when it was last pruned.
     loads_kept: usize,
+    pub(super) batch: Batch,
+    /// The connection to the upstream on which blocking commands wait.
+    pub(super) parking: Own,
+    pub(super) subscriptions: Option<Subscriptions>,
+    /// Between MULTI and EXEC.
+    pub(super) queue: Option<Queue>,
+    pub(super) watches: Watches,
+    /// The next command's first pass, if it has had one.
+    pub(super) compound: Option<Compound>,
 }
 
 /// Why [`Session::run`] stopped.
@@ -58,6 +74,10 @@ pub(super) struct Turn<'a> {
     pub reader: &'a Reader<'a>,
     /// Read after the commands arrived, once for them all.
     pub now: Moment,
+    /// No state of the connection has a say in what a command on one key does.
+    pub is_ordinary: bool,
+    /// Inside EXEC, where every reply must be ready at once.
+    pub is_in_transaction: bool,
     /// Counted here, so that a hit touches no shared counter.
     pub value_hits: u64,
     pub null_hits: u64,
@@ -80,8 +100,10 @@ impl From<Error> for Halt {
 
 impl Session {
     pub fn new(service: Arc<Service>, client: Arc<Client>) -> Session {
+        let user = service.users.anonymous();
+        client.profile.lock().user = "default".into();
         Session {
-            is_authenticated: service.password.is_none(),
+            user,
             service,
             client,
             replies: Replies::default(),
@@ -90,19 +112,36 @@ impl Session {
             run: Vec::new(),
             reading: HashMap::default(),
             loads_kept: 0,
+            batch: Batch::default(),
+            parking: Own::default(),
+            subscriptions: None,
+            queue: None,
+            watches: Watches::default(),
+            compound: None,
         }
     }
 
     pub fn request_limit(&self) -> usize {
         let limit = self.service.limits.request;
-        if self.is_authenticated { limit } else { limit.min(UNAUTHENTICATED_REQUEST_BYTES) }
+        if self.user.is_some() { limit } else { limit.min(UNAUTHENTICATED_REQUEST_BYTES) }
     }
 
     /// Moves finished replies to the wire, and says whether there were any.
     pub fn resolve(&mut self, cx: &mut std::task::Context) -> bool {
-        let has_resolved = self.replies.resolve(cx);
+        let (service, peer, mut now) = (&*self.service, self.client.peer, None);
+        let note = |origin| {
+            service.slowlog.note(
+                origin,
+                *now.get_or_insert_with(|| service.cache.clock.now()),
+                peer,
+            )
+        };
+        let has_resolved = self.replies.resolve(cx, note);
         // A remembered load keeps its value alive.
-        if has_resolved && (self.replies.is_idle() || self.reading.len() > 2 * self.loads_kept) {
+        if has_resolved
+            && !self.reading.is_empty()
+            && (self.replies.is_idle() || self.reading.len() > 2 * self.loads_kept)
+        {
             self.reading.retain(|_, loads| {
                 loads.retain(|load| load.answered().is_none());
                 !loads.is_empty()
@@ -110,7 +149,26 @@ impl Session {
             self.reading.shrink_to(GROUP);
             self.loads_kept = self.reading.len();
         }
-        has_resolved
+        self.relay_messages(cx) || has_resolved
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    /// The client has gone or must go, so a command that could wait for ever is to end.
+    pub fn hang_up(&mut self) {
+        if self.replies.pending(Blocks::Parked) > 0 {
+            self.parking.hang_up();
+        }
+    }
+
+    fn is_ordinary(&self) -> bool {
+        self.user.as_ref().is_some_and(|user| user.is_unrestricted())
+            && self.queue.is_none()
+            && self.compound.is_none()
+            && self.subscriptions.is_none()
+            && self.watches.routed.is_empty()
     }
 
     /// Runs the commands in `inbox` that can be run now. `service` is the session's own: it is
@@ -119,7 +177,7 @@ impl Session {
         let pause_at = self.replies.unsent().len() + FLUSH_BYTES;
         let progress = loop {
             // AUTH lifts the limit for the command right behind it.
-            let wanted = if self.is_authenticated { GROUP } else { 1 };
+            let wanted = if self.user.is_some() { GROUP } else { 1 };
             match inbox.frame(wanted, self.request_limit()) {
                 _ if self.is_finished => break Progress::Finished,
                 Ok(0) => break Progress::NeedsInput,
@@ -132,11 +190,13 @@ impl Session {
                     }
                 }
                 Err(fault) => {
+                    self.close_batch(service);
                     self.replies.out().error(&fault);
                     self.is_finished = true;
                 }
             }
         };
+        self.close_batch(service);
         if !self.run.is_empty() {
             service.cache.submit(&self.run);
             self.run.clear();
@@ -151,30 +211,46 @@ impl Session {
         let (mut commands, mut keys, mut size) = ([None; GROUP], [Routed::Plain; GROUP], 0);
         while size < ready.min(GROUP) {
             let args = inbox.command(size);
-            let command = table::find(args);
+            let command = table::find(args, service.upstream.is_some());
             let key = command.and_then(|command| command.first_key(args));
             commands[size] = command;
             size += 1;
-            // A command with no key may change the database, or who the client is.
-            let Some(key) = key else { break };
-            keys[size - 1] = cache.router.locate(db, key);
-            keys[size - 1].identity().inspect(|&it| reader.prefetch_bucket(it));
+            if let Some(key) = key {
+                keys[size - 1] = cache.router.locate(db, key);
+                keys[size - 1].identity().inspect(|&it| reader.prefetch_bucket(it));
+            }
+            // It may change the database, or who the client is.
+            if command.is_some_and(|command| matches!(command.run, Run::Server(_))) {
+                break;
+            }
         }
         keys[..size].iter().filter_map(Routed::identity).for_each(|it| reader.prefetch_entry(it));
 
-        let now = cache.clock.now();
-        let mut turn =
-            Turn { service, session: self, reader: &reader, now, value_hits: 0, null_hits: 0 };
+        let (now, is_ordinary, reader) = (cache.clock.now(), self.is_ordinary(), &reader);
+        let mut turn = Turn {
+            service,
+            session: self,
+            reader,
+            now,
+            is_ordinary,
+            is_in_transaction: false,
+            value_hits: 0,
+            null_hits: 0,
+        };
         let mut done = 0;
-        while done < size && !turn.session.replies.is_full() {
+        while done < size && !turn.session.replies.is_full() && !turn.session.is_finished {
             match turn.dispatch(commands[done], inbox.command(done), keys[done]) {
                 Ok(()) => {}
-                Err(Halt::Error(error)) => turn.out().error(&error),
+                Err(Halt::Error(error)) => {
+                    turn.close_batch();
+                    turn.out().error(&error);
+                }
                 Err(Halt::Wait) => break,
             }
             done += 1;
         }
         turn.publish_hits();
+        turn.publish_profile(commands[size - 1].map_or("NULL", |command| command.name));
         service.stats.commands.increment(done as u64);
         done
     }
@@ -182,6 +258,8 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
+        self.watches.clear(&self.service.plain);
+        self.parking.hang_up();
         self.service.clients.remove(self.client.id);
     }
 }
@@ -192,49 +270,30 @@ impl Turn<'_> {
         self.session.replies.out()
     }
 
-    /// `first` is where the command's first key lives.
-    #[inline(always)]
-    fn dispatch(
-        &mut self,
-        command: Option<&'static Command>,
-        args: Args,
-        first: Routed,
-    ) -> Outcome {
-        let Some(command) = command else { return self.refuse_unknown(args) };
-        command.check_arity(args)?;
-        if !self.session.is_authenticated && !command.is_open_to_all {
-            return Err(Error::fixed("NOAUTH Authentication required.").into());
-        }
-        match command.run {
-            Run::Read(view) => self.read(command, view, args, first),
-            Run::Write(writing) => self.write(command, writing, args, first),
-            Run::Server(handler) => {
-                self.wait_until_idle()?;
-                handler(self, args)
-            }
-        }
+    /// For a command that has been admitted.
+    pub fn user(&self) -> &Arc<User> {
+        self.session.user.as_ref().expect("the client has logged in")
     }
 
-    #[cold]
-    fn refuse_unknown(&mut self, args: Args) -> Outcome {
-        // A web page can make a browser send such lines, with commands in the body.
-        if args.is(0, "post") || args.is(0, "host:") {
-            tracing::warn!(client = %self.session.client.peer, "closed a connection that spoke HTTP");
-            self.session.is_finished = true;
-            return Ok(());
-        }
-        Err(table::unknown_command(args).into())
-    }
-
-    pub fn wait_until_idle(&self) -> Outcome {
+    #[inline]
+    pub fn wait_until_idle(&mut self) -> Outcome {
+        self.close_batch();
         if self.session.replies.is_idle() { Ok(()) } else { Err(Halt::Wait) }
+    }
+
+    /// Brings what CLIENT LIST shows up to date.
+    pub fn publish_profile(&self, command: &'static str) {
+        let (session, mut profile) = (&self.session, self.session.client.profile.lock());
+        (profile.command, profile.active_ms, profile.db) = (command, self.now.0, session.db);
+        (profile.protocol, profile.is_subscribed) =
+            (session.replies.protocol(), session.subscriptions.is_some());
     }
 
     /// Defers a reply that `finish` writes once `work` is done.
     pub fn defer<T>(
         &mut self,
         blocks: Blocks,
-        expected_bytes: usize,
+        args: Args,
         work: impl Future<Output = crate::error::Result<T>> + Send + 'static,
         finish: impl FnOnce(T, &mut Out) -> crate::error::Result<()> + Send + 'static,
     ) {
@@ -245,7 +304,7 @@ impl Turn<'_> {
                 }
             }
         });
-        self.session.replies.defer(blocks, expected_bytes, Box::pin(reply));
+        self.session.replies.defer(blocks, Some(Origin::new(args, self.now)), Box::pin(reply));
     }
 
     pub fn publish_hits(&mut self) {

@@ -24,12 +24,30 @@ pub struct Command {
     pub run: Run,
     /// It needs no AUTH.
     pub is_open_to_all: bool,
+    pub access: Access,
+    /// A routed key is an error.
+    pub is_plain_only: bool,
+    /// With an upstream its reply is not ready at once, so it cannot be in a transaction.
+    pub asks_upstream: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Reads,
+    Writes,
+    /// It shows keys that it does not name.
+    Surveys,
+    /// It changes or shows what belongs to all users.
+    Rules,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Keys {
     None,
     One,
+    Two,
+    /// The word after a subcommand.
+    Second,
     All,
     /// Each key is followed by its value.
     Pairs,
@@ -39,6 +57,8 @@ pub enum Keys {
 pub enum Run {
     Read(View),
     Write(Writing),
+    /// On keys of the built-in keyspace, when nothing is pending.
+    Plain(fn(&mut Turn, Args) -> Outcome),
     /// Runs when nothing is pending.
     Server(fn(&mut Turn, Args) -> Outcome),
 }
@@ -85,11 +105,41 @@ impl Command {
             summary,
             run,
             is_open_to_all: false,
+            access: if matches!(run, Run::Write(_) | Run::Plain(_)) {
+                Access::Writes
+            } else {
+                Access::Reads
+            },
+            is_plain_only: matches!(run, Run::Plain(_)),
+            asks_upstream: false,
         }
     }
 
     pub const fn keys(self, keys: Keys) -> Command {
         Command { keys, ..self }
+    }
+
+    pub const fn access(self, access: Access) -> Command {
+        Command { access, ..self }
+    }
+
+    pub const fn plain_only(self) -> Command {
+        Command { is_plain_only: true, ..self }
+    }
+
+    pub const fn asks_upstream(self) -> Command {
+        Command { asks_upstream: true, ..self }
+    }
+
+    /// Whether it means the same as itself on each of its keys in turn, but for being atomic.
+    pub fn can_split(&self) -> bool {
+        matches!(self.keys, Keys::All | Keys::Pairs) && !self.is_plain_only
+    }
+
+    /// Whether it is run at once even between MULTI and EXEC.
+    pub fn ends_queueing(&self, args: Args) -> bool {
+        matches!(self.name, "exec" | "discard" | "multi" | "watch" | "quit" | "reset")
+            && self.check_arity(args).is_ok()
     }
 
     pub const fn open_to_all(self) -> Command {
@@ -98,27 +148,27 @@ impl Command {
 
     #[inline]
     pub fn check_arity(&self, args: Args) -> Result<()> {
-        let (count, arity) = (args.count(), self.arity.unsigned_abs() as usize);
-        let fits = count == arity || self.arity < 0 && count > arity;
-        if fits { Ok(()) } else { Err(wrong_arity(self.name)) }
+        check_arity(self.name, self.arity, args)
     }
 
     #[inline]
     pub fn first_key<'a>(&self, args: Args<'a>) -> Option<&'a [u8]> {
-        args.get(1).filter(|_| self.keys != Keys::None)
+        args.get(1).filter(|_| !matches!(self.keys, Keys::None | Keys::Second))
     }
 
     pub fn key_positions(
         &self,
         args: Args,
     ) -> impl ExactSizeIterator<Item = usize> + Clone + use<> {
-        let (end, step) = match self.keys {
-            Keys::None => (1, 1),
-            Keys::One => (2, 1),
-            Keys::All => (args.count(), 1),
-            Keys::Pairs => (args.count(), 2),
+        let (first, end, step) = match self.keys {
+            Keys::None => (1, 1, 1),
+            Keys::One => (1, 2, 1),
+            Keys::Two => (1, 3, 1),
+            Keys::Second => (2, args.count().min(3), 1),
+            Keys::All => (1, args.count(), 1),
+            Keys::Pairs => (1, args.count(), 2),
         };
-        (1..end).step_by(step)
+        (first..end).step_by(step)
     }
 }
 
@@ -133,7 +183,7 @@ pub fn all() -> impl Iterator<Item = (&'static str, &'static Command)> {
 }
 
 #[inline]
-pub fn find(args: Args) -> Option<&'static Command> {
+pub fn find(args: Args, has_upstream: bool) -> Option<&'static Command> {
     type ByName = HashMap<&'static [u8], &'static Command, foldhash::fast::RandomState>;
     static BY_NAME: LazyLock<ByName> =
         LazyLock::new(|| all().map(|(_, it)| (it.name.as_bytes(), it)).collect());
@@ -141,14 +191,32 @@ pub fn find(args: Args) -> Option<&'static Command> {
     if let [b'G' | b'g', b'E' | b'e', b'T' | b't'] = name {
         return Some(super::family::GET);
     }
-    // With no option it sets no expiry, which a route may refuse.
-    if args.count() == 2 && args.is(0, "getex") {
-        return Some(super::family::GET);
-    }
     let mut lower = [0; LONGEST_NAME];
     let lower = lower.get_mut(..name.len())?;
     lower.iter_mut().zip(name).for_each(|(lower, byte)| *lower = byte.to_ascii_lowercase());
-    BY_NAME.get(&*lower).copied()
+    match &*lower {
+        // With no option it sets no expiry, which a route may refuse.
+        b"getex" if args.count() == 2 => Some(super::family::GET),
+        // The upstream's table has their keys and subcommands.
+        b"sort" | b"sort_ro" | b"memory" | b"object" if has_upstream => None,
+        lower => BY_NAME.get(lower).copied(),
+    }
+}
+
+/// Redis's commands that the built-in keyspace leaves to a real Redis.
+pub fn is_redis_only(name: &str) -> bool {
+    include_str!("redis_only.txt").split_whitespace().any(|known| known == name)
+}
+
+#[inline]
+pub fn check_arity(name: &str, arity: i32, args: Args) -> Result<()> {
+    let (count, least) = (args.count(), arity.unsigned_abs() as usize);
+    if count == least || arity < 0 && count > least { Ok(()) } else { Err(wrong_arity(name)) }
+}
+
+pub fn not_allowed(name: &str) -> Error {
+    let name = name.replace('|', " ");
+    Error::request(format_args!("'{name}' is not passed on to Redis; see `allow` in [redis]"))
 }
 
 pub fn wrong_arity(name: &str) -> Error {

@@ -1,5 +1,6 @@
 //! The configuration file, turned into settings that are valid without a database.
 
+mod redis;
 mod route;
 mod source;
 mod tree;
@@ -9,9 +10,10 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+pub use redis::{Address, Deployment, Redis};
 pub use route::{Format, RouteConfig, Writes};
 pub use source::{Problem, Source};
 
@@ -23,7 +25,7 @@ const MAX_ROUTES: usize = 10_000;
 pub struct Config {
     #[serde(default = "default_listen")]
     pub listen: Spanned<String>,
-    pub password: Option<Spanned<String>>,
+    pub password: Option<Secret>,
     pub protected: Option<bool>,
     #[serde(default, deserialize_with = "units::within::<0, 1024, _>")]
     pub workers: usize,
@@ -34,6 +36,10 @@ pub struct Config {
     pub cache: Cache,
     #[serde(default)]
     pub limits: Limits,
+    pub redis: Option<Redis>,
+    pub tls: Option<Spanned<Tls>>,
+    #[serde(default, rename = "user")]
+    pub users: Vec<User>,
     #[serde(default, rename = "route")]
     pub routes: Vec<RouteConfig>,
     /// What relative paths are relative to.
@@ -45,6 +51,7 @@ pub struct Config {
 #[serde(deny_unknown_fields)]
 pub struct Database {
     pub url: Spanned<String>,
+    pub ca: Option<PathBuf>,
     #[serde(default = "default_connections", deserialize_with = "units::within::<1, 1024, _>")]
     pub connections: usize,
     #[serde(default = "default_timeout", deserialize_with = "units::timeout")]
@@ -58,6 +65,66 @@ pub struct Cache {
     pub memory: usize,
     #[serde(deserialize_with = "units::size::<0, { usize::MAX }, _>")]
     pub plain_memory: usize,
+    pub plain_eviction: Eviction,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Eviction {
+    #[default]
+    Noeviction,
+    AllkeysLru,
+    AllkeysLfu,
+    AllkeysRandom,
+    VolatileLru,
+    VolatileLfu,
+    VolatileRandom,
+    VolatileTtl,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    pub client_ca: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct User {
+    pub name: Spanned<String>,
+    pub password: Secret,
+    /// Globs; all keys if there is no such setting.
+    pub keys: Option<Vec<String>>,
+    #[serde(default)]
+    pub read_only: bool,
+}
+
+/// A password. What is wrong with one is said without quoting it.
+pub struct Secret(pub String);
+
+impl<'de> Deserialize<'de> for Secret {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Secret, D::Error> {
+        match toml::Value::deserialize(from)? {
+            toml::Value::String(text) if !text.is_empty() => Ok(Secret(text)),
+            toml::Value::String(_) => Err(serde::de::Error::custom("`password` is empty")),
+            _ => Err(serde::de::Error::custom("a password goes in quotes")),
+        }
+    }
+}
+
+impl Eviction {
+    pub fn counts_uses(self) -> bool {
+        matches!(self, Eviction::AllkeysLfu | Eviction::VolatileLfu)
+    }
+
+    pub fn name(self) -> String {
+        toml::Value::try_from(self)
+            .ok()
+            .and_then(|name| name.as_str().map(Into::into))
+            .unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -83,7 +150,7 @@ fn default_timeout() -> Duration {
 
 impl Default for Cache {
     fn default() -> Cache {
-        Cache { memory: 256 << 20, plain_memory: 256 << 20 }
+        Cache { memory: 256 << 20, plain_memory: 256 << 20, plain_eviction: Eviction::default() }
     }
 }
 
@@ -103,6 +170,8 @@ impl Config {
         let mut config = Config::deserialize(toml::de::Deserializer::from(tree))?;
         config.directory = source.path.parent().unwrap_or(Path::new("")).to_owned();
         config.address()?;
+        config.validate_users()?;
+        config.redis.as_ref().map(Redis::parsed_url).transpose()?;
         if let Some(route) = config.routes.get(MAX_ROUTES) {
             return Err(Problem::at(
                 &route.key,
@@ -113,18 +182,30 @@ impl Config {
         Ok(config)
     }
 
+    fn validate_users(&self) -> Result<(), Problem> {
+        let mut names: Vec<&str> = self.password.iter().map(|_| "default").collect();
+        for User { name, .. } in &self.users {
+            if name.get_ref().is_empty() || name.get_ref().contains(char::is_whitespace) {
+                return Err(Problem::at(name, "a user's name is one word"));
+            }
+            if names.contains(&name.get_ref().as_str()) {
+                return Err(Problem::at(name, format!("the user {name} has a password already")));
+            }
+            names.push(name.get_ref());
+        }
+        Ok(())
+    }
+
     /// The address to listen on, provided that it is safe to.
     pub fn address(&self) -> Result<SocketAddr, Problem> {
-        if let Some(password) = self.password.as_ref().filter(|word| word.get_ref().is_empty()) {
-            return Err(Problem::at(password, "`password` is empty: set one, or remove the line"));
-        }
         let address = (self.listen.get_ref().to_socket_addrs().ok())
             .and_then(|found| found.min_by_key(SocketAddr::is_ipv6))
             .ok_or_else(|| {
                 Problem::at(&self.listen, "`listen` must be a host and port, like 127.0.0.1:6380")
             })?;
-        if !address.ip().is_loopback() && self.password.is_none() && self.protected != Some(false) {
-            let advice = "to `listen` beyond loopback, set a `password`, or `protected = false`";
+        let has_login = self.password.is_some() || !self.users.is_empty();
+        if !address.ip().is_loopback() && !has_login && self.protected != Some(false) {
+            let advice = "to `listen` beyond loopback, set a `password` or a [[user]], or `protected = false`";
             return Err(Problem::at(&self.listen, advice));
         }
         Ok(address)

@@ -41,6 +41,7 @@ pub struct RouteConfig {
     pub null_ttl: Duration,
     #[serde(default)]
     pub bloom: bool,
+    pub expires: Option<Text>,
     pub min: Option<i64>,
 }
 

@@ -51,8 +51,14 @@ impl Source {
 /// Errors end up in logs. The mask keeps the line's length, so that spans still hold.
 fn mask_secret(line: &str) -> String {
     let after_scheme = line.find("://").map(|at| at + 3);
-    let secret = if line.trim_start().to_ascii_lowercase().starts_with("pas") {
-        line.find('=').map(|at| at + 1)
+    let is_password = |at: &usize| {
+        line[..*at]
+            .rsplit([',', '{'])
+            .next()
+            .is_some_and(|name| name.to_ascii_lowercase().contains("pas") && !name.contains('"'))
+    };
+    let secret = if let Some(at) = line.match_indices('=').map(|(at, _)| at).find(is_password) {
+        Some(at + 1)
     } else {
         after_scheme.filter(|_| line.contains('@') || line.contains("password="))
     };

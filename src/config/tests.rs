@@ -30,7 +30,7 @@ fn a_route_overrides_the_defaults_table() {
 #[test]
 fn the_environment_is_read_once_and_stays_text() {
     let config = parse(&format!("password = \"${{SECRET}}${{ x}}\"\n{BASE}")).unwrap();
-    assert_eq!(config.password.unwrap().get_ref(), "p@ss ${X}${ x}");
+    assert_eq!(config.password.unwrap().0, "p@ss ${X}${ x}");
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn a_bad_setting_is_named_with_its_line() {
         ("", "timeout = 5\n", "5 is not a duration", 3),
         ("", "connections = 0\n", "at least 1", 3),
         ("", "changes = \"require\"\n", "`changes` is not supported yet", 3),
-        ("", "[redis]\nurl = \"redis://x\"\n", "`redis` is not supported yet", 3),
+        ("", "[redis]\nshare = true\n", "`share` is not supported yet", 4),
         ("", "[cache]\nmemory = \"lots\"\n", "not a size", 4),
         ("", "[defaults]\nwrites = \"through\"\n", "unknown setting `writes`", 4),
         ("", "[[route]]\nkey = \"a\"\n", "needs `table` or `read`", 4),
@@ -68,8 +68,16 @@ fn a_bad_setting_is_named_with_its_line() {
 
 #[test]
 fn an_error_shows_no_password() {
-    for text in ["pasword = \"hunter2\"\n", "[database]\nurl = \"mysql://a:hunter2@h/d\n"] {
+    for text in [
+        "password = 12345678\n",
+        "user = [{ name = 1, password = \"hunter2\" }]\n",
+        "pasword = \"hunter2\"\n",
+        "[database]\nurl = \"mysql://a:hunter2@h/d\n",
+    ] {
         let error = parse(text).err().unwrap();
-        assert!(error.contains("*******") && !error.contains("hunter2"), "{error}");
+        assert!(
+            error.contains("*******") && !error.contains("hunter2") && !error.contains("1234"),
+            "{error}"
+        );
     }
 }

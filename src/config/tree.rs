@@ -8,27 +8,24 @@ use super::Problem;
 /// Names that the configuration format reserves for features that Forebay lacks, by table.
 /// The value beside a name, if any, asks for what Forebay does anyway, and is accepted.
 const UNSUPPORTED: &[(&str, &str, Option<&str>)] = &[
-    ("", "redis", None),
     ("", "admin", None),
-    ("", "tls", None),
-    ("", "user", None),
     ("database", "changes", Some("\"off\"")),
     ("database", "changes_url", None),
     ("database", "max_lag", None),
     ("cache", "audit", Some("0")),
-    ("cache", "plain_eviction", Some("\"noeviction\"")),
+    ("redis", "share", Some("false")),
     ("limits", "misses_per_client", Some("0")),
     ("route", "aside", Some("false")),
     ("route", "claims", None),
     ("route", "consistency", Some("\"strong\"")),
-    ("route", "expires", None),
     ("route", "refresh", Some("false")),
     ("route", "settle", None),
     ("route", "stale_if_error", Some("\"0s\"")),
     ("route", "warm", Some("false")),
 ];
 
-const DEFAULTABLE: &[&str] = &["format", "ttl", "jitter", "null_ttl", "bloom", "min", "incr", "db"];
+const DEFAULTABLE: &[&str] =
+    &["format", "ttl", "jitter", "null_ttl", "bloom", "min", "incr", "db", "expires"];
 
 pub(super) fn parse<'a>(
     text: &'a str,

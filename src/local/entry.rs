@@ -1,5 +1,6 @@
 //! One loaded key: its exact text, its value and its stamp, in a single allocation.
 
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
@@ -23,6 +24,8 @@ pub(super) struct Header {
     identity: Identity,
     deadline: AtomicU64,
     generation: u64,
+    /// The row's own expiry, which TTL reports in place of the deadline.
+    expiry: Option<NonZeroU64>,
     key_bytes: u32,
     serial: u32,
     layout: Layout,
@@ -40,6 +43,7 @@ impl Entry {
             identity: key.place.identity,
             deadline: AtomicU64::new(stamp.deadline.0),
             generation: stamp.generation,
+            expiry: value.expiry.and_then(|expiry| NonZeroU64::new(expiry.0)),
             key_bytes: key.text.len() as u32,
             serial,
             layout: value.layout,
@@ -70,7 +74,8 @@ impl Entry {
 
     #[inline]
     pub fn found(&self) -> Found<'_> {
-        Found { value: self.value(), deadline: self.stamp().deadline }
+        let expiry = self.header().expiry.map(|expiry| Moment(expiry.get()));
+        Found { value: self.value(), deadline: expiry.unwrap_or(self.stamp().deadline) }
     }
 
     #[inline]
@@ -87,6 +92,12 @@ impl Entry {
     #[inline]
     pub fn is_irregular(&self) -> bool {
         self.header().irregular
+    }
+
+    pub fn to_packed(&self) -> Packed {
+        let (Header { layout, expiry, .. }, bytes) =
+            (self.header(), self.0.slice[self.key().len()..].into());
+        Packed { layout: *layout, bytes, expiry: expiry.map(|expiry| Moment(expiry.get())) }
     }
 
     pub fn expire_by(&self, deadline: Moment) {

@@ -3,36 +3,38 @@
 //! Keys are spread over shards, each under a reentrant lock. A command on several keys takes its
 //! shards' locks first, in order, and then runs the ordinary one-key code inside them.
 
+pub mod dump;
+mod eviction;
 mod item;
 mod shard;
 
 use std::cell::RefCell;
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use foldhash::fast::RandomState;
 use parking_lot::ReentrantMutex;
 use smallvec::SmallVec;
 
 use crate::clock::Moment;
-use crate::error::{Error, Result};
+use crate::config::Eviction;
+use crate::error::Result;
 use crate::op::{Answer, Op};
 use crate::value::Found;
+pub use item::{Item, SMALL_HASH_FIELDS};
 use shard::Shard;
 
 pub const DATABASES: usize = 16;
 /// A set of shards is one `u64`.
 const SHARDS: usize = 64;
 
-const OUT_OF_MEMORY: Error =
-    Error::fixed("OOM command not allowed when used memory > 'maxmemory'.");
-
 pub struct Keyspace {
     shards: Vec<ReentrantMutex<RefCell<Shard>>>,
     spread: RandomState,
     used_bytes: Arc<AtomicUsize>,
     limit_bytes: usize,
+    pub eviction: Eviction,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -42,11 +44,13 @@ pub struct Census {
 }
 
 impl Keyspace {
-    pub fn new(limit_bytes: usize) -> Keyspace {
+    pub fn new(limit_bytes: usize, eviction: Eviction) -> Keyspace {
         let used_bytes = Arc::new(AtomicUsize::new(0));
-        let shard = |_| ReentrantMutex::new(RefCell::new(Shard::new(used_bytes.clone())));
+        let counts_uses = eviction.counts_uses();
+        let shard =
+            |_| ReentrantMutex::new(RefCell::new(Shard::new(used_bytes.clone(), counts_uses)));
         let shards = (0..SHARDS).map(shard).collect();
-        Keyspace { shards, spread: RandomState::default(), used_bytes, limit_bytes }
+        Keyspace { shards, spread: RandomState::default(), used_bytes, limit_bytes, eviction }
     }
 
     #[inline]
@@ -83,13 +87,80 @@ impl Keyspace {
         self.in_shard(self.shard_of(key), |shard| shard.read(db, key, now, look))
     }
 
-    /// Call once before a command that may take more memory.
-    pub fn make_room(&self) -> Result<()> {
-        if self.used_bytes() > self.limit_bytes { Err(OUT_OF_MEMORY) } else { Ok(()) }
-    }
-
     pub fn apply(&self, db: usize, key: &[u8], op: &Op, now: Moment) -> Result<Answer> {
         self.in_shard(self.shard_of(key), |shard| shard.apply(db, key, op, now))
+    }
+
+    pub fn peek<T>(
+        &self,
+        db: usize,
+        key: &[u8],
+        now: Moment,
+        look: impl FnOnce(&Item) -> T,
+    ) -> Option<T> {
+        self.in_shard(self.shard_of(key), |shard| shard.peek(db, key, now).map(look))
+    }
+
+    pub fn take(&self, db: usize, key: &[u8], now: Moment) -> Option<Item> {
+        self.in_shard(self.shard_of(key), |shard| shard.take(db, key, now))
+    }
+
+    pub fn put(&self, db: usize, key: &[u8], item: Item, now: Moment) {
+        self.in_shard(self.shard_of(key), |shard| shard.put(db, key, item, now));
+    }
+
+    /// Looks at about `count` keys, and returns the next cursor, or 0 at the end. A cursor is a
+    /// shard and a position in it, where 0 is its top.
+    pub fn scan(
+        &self,
+        db: usize,
+        cursor: u64,
+        mut count: usize,
+        now: Moment,
+        mut each: impl FnMut(&[u8], Found),
+    ) -> u64 {
+        let (first, mut end) = (cursor as usize % SHARDS, cursor as usize / SHARDS);
+        let mut each_live =
+            |key: &[u8], item: &Item| _ = (now < item.deadline).then(|| each(key, item.found()));
+        for shard in first..SHARDS {
+            let top = if end == 0 { usize::MAX } else { std::mem::take(&mut end) };
+            let (rest, seen) =
+                self.in_shard(shard, |shard| shard.scan(db, top, count, &mut each_live));
+            if rest > 0 {
+                return (rest * SHARDS + shard) as u64;
+            }
+            count -= seen;
+        }
+        0
+    }
+
+    pub fn random_key(&self, db: usize, now: Moment) -> Option<Vec<u8>> {
+        let first = fastrand::usize(..SHARDS);
+        let sample = |shard| {
+            self.in_shard(shard % SHARDS, |it| it.sample(Some(db), false, |_, key, _| key.to_vec()))
+        };
+        // Reading an expired key removes it, so this ends.
+        let mut samples = std::iter::from_fn(|| (first..first + SHARDS).find_map(sample));
+        samples.find(|key| self.read(db, key, now, |found| found.value.exists()))
+    }
+
+    /// Sets `flag` when the key changes. Returns false if it watches the key already.
+    pub fn watch(&self, db: usize, key: &[u8], flag: &Arc<AtomicBool>, now: Moment) -> bool {
+        self.in_shard(self.shard_of(key), |shard| {
+            // A key that has expired already does not change by being removed.
+            shard.read(db, key, now, |_| ());
+            shard.watch(db, key, flag)
+        })
+    }
+
+    pub fn unwatch(&self, db: usize, key: &[u8], flag: &Arc<AtomicBool>) {
+        self.in_shard(self.shard_of(key), |shard| shard.unwatch(db, key, flag));
+    }
+
+    pub fn swap(&self, a: usize, b: usize) {
+        self.exclusively(|| {
+            (0..SHARDS).for_each(|shard| self.in_shard(shard, |shard| shard.swap(a, b)))
+        });
     }
 
     pub fn flush(&self, db: Option<usize>) {

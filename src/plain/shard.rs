@@ -1,12 +1,17 @@
 //! A part of the keyspace, under one lock.
+//!
+//! Keys lie in a vector, and removing one moves the last into its place. So a scan from the top down
+//! never misses a key that stays, and a random key is one index away.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
+use smallvec::SmallVec;
 
-use super::item::{Content, Item};
+use super::item::{Content, Hash, Item};
 use super::{Census, DATABASES};
 use crate::clock::Moment;
 use crate::error::Result;
@@ -15,12 +20,15 @@ use crate::value::Found;
 
 const SWEEP_KEYS: usize = 32;
 
-type Name = Box<[u8]>;
+type Name = SmallVec<[u8; 24]>;
 
 pub struct Shard {
     dbs: [Db; DATABASES],
     /// Of all shards.
     used_bytes: Arc<AtomicUsize>,
+    counts_uses: bool,
+    /// By database and key. A flag is set when its key changes.
+    watchers: HashMap<(usize, Name), Vec<Arc<AtomicBool>>>,
 }
 
 #[derive(Default)]
@@ -32,14 +40,15 @@ struct Db {
 }
 
 impl Shard {
-    pub fn new(used_bytes: Arc<AtomicUsize>) -> Shard {
-        Shard { dbs: Default::default(), used_bytes }
+    pub fn new(used_bytes: Arc<AtomicUsize>, counts_uses: bool) -> Shard {
+        Shard { dbs: Default::default(), used_bytes, counts_uses, watchers: HashMap::new() }
     }
 
     #[inline]
     fn find(&mut self, db: usize, key: &[u8], now: Moment) -> Option<usize> {
-        let (index, _, item) = self.dbs[db].items.get_full(key)?;
+        let (index, _, item) = self.dbs[db].items.get_full_mut(key)?;
         if now < item.deadline {
+            item.touch(now, self.counts_uses);
             return Some(index);
         }
         self.remove(db, key);
@@ -69,6 +78,15 @@ impl Shard {
                 item.deadline = deadline.unwrap_or(item.deadline);
                 match (edit, &mut item.content) {
                     (Edit::Put(value), content) => *content = Content::String(value.into()),
+                    (Edit::Splice { at, bytes }, Content::String(string)) => {
+                        string.resize(string.len().max(at + bytes.len()), 0);
+                        string[at..at + bytes.len()].copy_from_slice(&bytes);
+                    }
+                    (Edit::Fields(edits), Content::String(_)) => {
+                        let mut hash = Box::<Hash>::default();
+                        edits.into_iter().for_each(|(name, value)| hash.edit(name, value));
+                        item.content = Content::Hash(hash);
+                    }
                     (Edit::Fields(edits), Content::Hash(hash)) => {
                         edits.into_iter().for_each(|(name, value)| hash.edit(name, value));
                     }
@@ -79,7 +97,7 @@ impl Shard {
         Ok(answer)
     }
 
-    /// Edits the item at `index`, or a new empty hash, and keeps the books.
+    /// Edits the item at `index`, or a new empty string, and keeps the books.
     fn change(
         &mut self,
         db: usize,
@@ -88,10 +106,11 @@ impl Shard {
         now: Moment,
         edit: impl FnOnce(&mut Item),
     ) {
+        self.alert_watchers(db, key);
         let Db { items, expiring, .. } = &mut self.dbs[db];
         let size_before = index.map_or(0, |index| items[index].size(key));
         let index = index.unwrap_or_else(|| {
-            let item = Item { content: Content::Hash(Box::default()), deadline: Moment::NEVER };
+            let item = Item::new(Content::String(Vec::new()), Moment::NEVER, now);
             items.insert_full(key.into(), item).0
         });
         let item = &mut items[index];
@@ -112,6 +131,7 @@ impl Shard {
 
     fn remove(&mut self, db: usize, key: &[u8]) -> Option<Item> {
         let item = self.dbs[db].items.swap_remove(key)?;
+        self.alert_watchers(db, key);
         if item.deadline != Moment::NEVER {
             self.dbs[db].expiring.swap_remove(key);
         }
@@ -119,7 +139,97 @@ impl Shard {
         Some(item)
     }
 
+    /// Unlike a read, it does not count as a use.
+    pub fn peek(&self, db: usize, key: &[u8], now: Moment) -> Option<&Item> {
+        self.dbs[db].items.get(key).filter(|item| now < item.deadline)
+    }
+
+    pub fn take(&mut self, db: usize, key: &[u8], now: Moment) -> Option<Item> {
+        self.remove(db, key).filter(|item| now < item.deadline)
+    }
+
+    pub fn put(&mut self, db: usize, key: &[u8], item: Item, now: Moment) {
+        let index = self.find(db, key, now);
+        self.change(db, key, index, now, |old| *old = item);
+    }
+
+    /// Looks at up to `count` keys below `end`. Returns where it stopped, and how many those were.
+    pub fn scan(
+        &self,
+        db: usize,
+        end: usize,
+        count: usize,
+        mut each: impl FnMut(&[u8], &Item),
+    ) -> (usize, usize) {
+        let end = end.min(self.dbs[db].items.len());
+        let start = end.saturating_sub(count);
+        self.dbs[db].items[start..end].iter().for_each(|(key, item)| each(key, item));
+        (start, end - start)
+    }
+
+    /// A random key, of one database or of all.
+    pub fn sample<T>(
+        &self,
+        db: Option<usize>,
+        only_expiring: bool,
+        look: impl FnOnce(usize, &[u8], &Item) -> T,
+    ) -> Option<T> {
+        let size = |it: &Db| if only_expiring { it.expiring.len() } else { it.items.len() };
+        let dbs =
+            self.dbs.iter().enumerate().filter(|(number, _)| db.is_none_or(|db| db == *number));
+        let mut index = fastrand::choice(0..dbs.clone().map(|(_, it)| size(it)).sum())?;
+        for (number, it) in dbs {
+            if index < size(it) {
+                let key =
+                    if only_expiring { &it.expiring[index] } else { it.items.get_index(index)?.0 };
+                return Some(look(number, key, &it.items[key]));
+            }
+            index -= size(it);
+        }
+        None
+    }
+
+    /// Returns false if `flag` watches the key already.
+    pub fn watch(&mut self, db: usize, key: &[u8], flag: &Arc<AtomicBool>) -> bool {
+        let flags = self.watchers.entry((db, key.into())).or_default();
+        let is_new = !flags.iter().any(|other| Arc::ptr_eq(other, flag));
+        flags.extend(is_new.then(|| flag.clone()));
+        is_new
+    }
+
+    pub fn unwatch(&mut self, db: usize, key: &[u8], flag: &Arc<AtomicBool>) {
+        let name = (db, key.into());
+        let flags = self.watchers.remove(&name).into_iter().flatten();
+        let others: Vec<_> = flags.filter(|other| !Arc::ptr_eq(other, flag)).collect();
+        self.watchers.extend((!others.is_empty()).then_some((name, others)));
+    }
+
+    #[inline]
+    fn alert_watchers(&self, db: usize, key: &[u8]) {
+        if !self.watchers.is_empty() {
+            self.watchers
+                .get(&(db, key.into()))
+                .into_iter()
+                .flatten()
+                .for_each(|flag| flag.store(true, Relaxed));
+        }
+    }
+
+    /// For a change to whole databases: it touches the watched keys that are in any of them.
+    fn alert_watchers_in(&self, dbs: &[usize]) {
+        let is_touched = |(db, key): &&(usize, Name)| {
+            dbs.contains(db) && dbs.iter().any(|&it| self.dbs[it].items.contains_key(key))
+        };
+        self.watchers.keys().filter(is_touched).for_each(|(db, key)| self.alert_watchers(*db, key));
+    }
+
+    pub fn swap(&mut self, a: usize, b: usize) {
+        self.alert_watchers_in(&[a, b]);
+        self.dbs.swap(a, b);
+    }
+
     pub fn clear(&mut self, db: usize) {
+        self.alert_watchers_in(&[db]);
         let items = std::mem::take(&mut self.dbs[db]).items;
         self.used_bytes.fetch_sub(items.iter().map(|(key, item)| item.size(key)).sum(), Relaxed);
     }

@@ -56,8 +56,15 @@ impl<'a> Args<'a> {
     }
 
     pub fn to_owned(self) -> OwnedArgs {
-        let mut owned = OwnedArgs { buffer: SmallVec::new(), spans: SmallVec::new() };
-        for word in self.from(0) {
+        self.from(0).collect()
+    }
+}
+
+impl<'a> FromIterator<&'a [u8]> for OwnedArgs {
+    #[inline]
+    fn from_iter<I: IntoIterator<Item = &'a [u8]>>(words: I) -> OwnedArgs {
+        let mut owned = OwnedArgs::default();
+        for word in words {
             owned.spans.push(Span::new(owned.buffer.len(), owned.buffer.len() + word.len()));
             owned.buffer.extend_from_slice(word);
         }
@@ -75,12 +82,17 @@ impl Index<usize> for Args<'_> {
 }
 
 /// A command that outlives the read buffer.
+#[derive(Clone, Default)]
 pub struct OwnedArgs {
     buffer: SmallVec<[u8; 48]>,
     spans: SmallVec<[Span; 3]>,
 }
 
 impl OwnedArgs {
+    pub fn size(&self) -> usize {
+        self.buffer.len() + size_of_val(&self.spans[..]) + size_of::<OwnedArgs>()
+    }
+
     pub fn view(&self) -> Args<'_> {
         Args { buffer: &self.buffer, spans: &self.spans }
     }

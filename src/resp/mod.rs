@@ -4,7 +4,9 @@ mod args;
 mod inbox;
 mod inline;
 mod out;
+mod raw;
 
 pub use args::{Args, OwnedArgs};
 pub use inbox::Inbox;
 pub use out::{Out, Protocol};
+pub use raw::{Malformed, Raw, Scanner};

@@ -38,6 +38,11 @@ impl Out {
         self.raw(self.by_version(b"$-1\r\n".as_slice(), b"_\r\n"));
     }
 
+    /// What EXEC gives when a watched key has changed.
+    pub fn nil_array(&mut self) {
+        self.raw(self.by_version(b"*-1\r\n".as_slice(), b"_\r\n"));
+    }
+
     pub fn integer(&mut self, number: i64) {
         self.raw(b":");
         self.raw(itoa::Buffer::new().format(number).as_bytes());
@@ -113,7 +118,7 @@ impl Out {
     pub fn answer(&mut self, answer: &Answer) {
         match answer {
             Answer::Ok => self.ok(),
-            Answer::Nil => self.nil(),
+            Answer::Nil | Answer::Value(_) => self.nil(),
             Answer::Integer(number) => self.integer(*number),
             Answer::Bulk(bytes) => self.bulk(bytes),
         }

@@ -138,7 +138,7 @@ impl Route {
     /// Whether the route's settings let `op` reach the database.
     pub fn permits(&self, op: &Op) -> Result<()> {
         let Powers { is_table, writes, counts, deletes, .. } = self.powers;
-        if op.sets_expiry() && self.powers.changes_rows() {
+        if op.sets_expiry() && self.powers.changes_rows() && self.shape.expires.is_none() {
             return Err(self.refusal("the row would not expire, since the route has no `expires`"));
         }
         let (allowed, setting) = match op {
@@ -151,7 +151,7 @@ impl Route {
             return Err(self.refusal(format_args!("this command needs the setting `{setting}`")));
         }
         match (op, self.shape.format) {
-            (Op::Delete, _) => Ok(()),
+            (Op::Delete | Op::Expire { .. }, _) => Ok(()),
             (_, format) if op.is_for_hash() != (format == Format::Hash) => Err(Error::WRONG_TYPE),
             (Op::Increment { .. }, Format::Json | Format::Rows) => Err(Error::NOT_INTEGER),
             _ => Ok(()),
@@ -161,7 +161,9 @@ impl Route {
     /// Whether `op` looks at a value that nothing keeps other writers from changing.
     pub fn reads_unlocked(&self, op: &Op) -> bool {
         let is_write = !matches!(op, Op::Delete | Op::Increment { .. });
-        !self.powers.locks_rows && is_write && (self.shape.has_fields() || !op.is_blind())
+        // A watched row may be absent, or on a route that cannot lock it.
+        matches!(op, Op::Check(_))
+            || !self.powers.locks_rows && is_write && (self.shape.has_fields() || !op.is_blind())
     }
 
     /// A counter that is below `min` already may still rise.

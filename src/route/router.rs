@@ -16,6 +16,13 @@ pub enum Routed {
 }
 
 impl Routed {
+    pub fn route(&self) -> Option<RouteId> {
+        match self {
+            Routed::Plain => None,
+            Routed::Mistyped(route) | Routed::At(Place { route, .. }) => Some(*route),
+        }
+    }
+
     #[inline]
     pub fn identity(&self) -> Option<Identity> {
         if let Routed::At(place) = self { Some(place.identity) } else { None }

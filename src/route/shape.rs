@@ -8,7 +8,8 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::cell::put_json_string;
-use super::{Cell, Column, Kind};
+use super::{Cell, Column, Kind, time};
+use crate::clock::Moment;
 use crate::config::Format;
 use crate::error::excerpt;
 use crate::value::{Layout, Packed, put_bulk};
@@ -16,6 +17,8 @@ use crate::value::{Layout, Packed, put_bulk};
 pub struct Shape {
     pub format: Format,
     pub columns: Vec<Column>,
+    /// Holds the row's expiry. Its cell follows those of `columns`.
+    pub expires: Option<Column>,
     /// `"name":` for each column.
     labels: Vec<Vec<u8>>,
 }
@@ -48,11 +51,34 @@ impl Shape {
             label.push(b':');
             label
         };
-        Shape { format, labels: columns.iter().map(label).collect(), columns }
+        Shape { format, labels: columns.iter().map(label).collect(), columns, expires: None }
     }
 
     pub fn position(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| column.name == name)
+    }
+
+    /// Every column that is read.
+    pub fn selected(&self) -> Vec<Column> {
+        self.columns.iter().chain(&self.expires).cloned().collect()
+    }
+
+    pub fn expiry(&self, row: &[Cell]) -> Result<Option<Moment>, String> {
+        let moment = |column: &Column| {
+            time::moment(&row[self.columns.len()])
+                .ok_or_else(|| format!("`{}` holds no time", column.name))
+        };
+        self.expires.as_ref().map(moment).transpose()
+    }
+
+    /// What to write to the `expires` column.
+    pub fn expiry_cell(&self, deadline: Moment) -> Result<Cell, String> {
+        let column = self.expires.as_ref().filter(|_| deadline != Moment::NEVER);
+        let cell = |it: &Column| {
+            time::cell(deadline, &it.kind)
+                .ok_or_else(|| format!("`{}` cannot hold that time", it.name))
+        };
+        column.map_or(Ok(Cell::Null), cell)
     }
 
     pub fn has_fields(&self) -> bool {
@@ -85,7 +111,7 @@ impl Shape {
             }
             Format::Hash => self.put_pairs(row, &mut bytes),
         };
-        Packed { layout, bytes }
+        Packed { layout, bytes, expiry: self.expiry(row).ok().flatten() }
     }
 
     fn put_object(&self, row: &[Cell], out: &mut Vec<u8>) {
@@ -120,7 +146,7 @@ impl Collector {
     pub fn add(&mut self, shape: &Shape, row: Result<&[Cell], String>, limit_bytes: usize) {
         self.rows += 1;
         let Ok(value) = &mut self.value else { return };
-        match row {
+        match row.and_then(|row| shape.expiry(row).map(|_| row)) {
             Err(cause) => return self.value = Err(cause),
             Ok(row) if self.rows == 1 => *value = shape.pack(row),
             Ok(row) if shape.format == Format::Rows => {

@@ -5,7 +5,8 @@ use jiff::civil::Time;
 use jiff::fmt::temporal::Pieces;
 use jiff::tz::Offset;
 
-use super::Zone;
+use super::{Cell, Kind, Zone};
+use crate::clock::Moment;
 
 /// Values that only one database has, and that it judges itself.
 fn is_special(text: &str) -> bool {
@@ -62,4 +63,29 @@ const NANOS_PER_HOUR: i128 = 3_600_000_000_000;
 pub(super) fn is_time(text: &str, max_hours: u16) -> bool {
     let limit = i128::from(max_hours) * NANOS_PER_HOUR;
     nanos(text).is_some_and(|nanos| nanos.abs() <= limit && (nanos >= 0 || max_hours > 24))
+}
+
+/// An `expires` column's time: UTC unless it says otherwise, or a number of seconds since 1970.
+pub(super) fn moment(cell: &Cell) -> Option<Moment> {
+    let millis = match cell {
+        Cell::Null => return Some(Moment::NEVER),
+        Cell::Text(text) if text == "infinity" => return Some(Moment::NEVER),
+        Cell::Text(text) if is_special(text) => 0,
+        Cell::Text(text) => {
+            timestamp(text, Zone::Utc)?.parse::<jiff::Timestamp>().ok()?.as_millisecond()
+        }
+        Cell::Bare(seconds) => (seconds.parse::<f64>().ok()? * 1000.0) as i64,
+        Cell::Bytes(_) => return None,
+    };
+    Some(Moment(millis.max(1) as u64))
+}
+
+pub(super) fn cell(moment: Moment, kind: &Kind) -> Option<Cell> {
+    // A MySQL TIMESTAMP starts one second after the epoch.
+    let instant = jiff::Timestamp::from_millisecond(moment.0.max(1000).try_into().ok()?).ok()?;
+    let text = match kind {
+        Kind::Int { .. } => instant.as_second().to_string(),
+        _ => Offset::UTC.to_datetime(instant).to_string().replace('T', " "),
+    };
+    kind.accept(text.as_bytes()).ok()
 }

@@ -80,6 +80,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 self.progress = self.session.run(service, &mut self.inbox);
             }
             self.has_sent = self.write(cx)?;
+            if self.has_input_ended {
+                if self.session.client.is_killed() {
+                    return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+                }
+                self.session.hang_up();
+            }
             if self.is_done() {
                 return Poll::Ready(Ok(()));
             }
@@ -103,7 +109,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     }
 
     fn is_done(&self) -> bool {
-        let is_out_of_commands = self.progress == Progress::Finished
+        let is_out_of_commands = self.session.is_finished()
             || self.progress == Progress::NeedsInput && self.has_input_ended;
         is_out_of_commands
             && self.session.replies.is_idle()
@@ -139,6 +145,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     fn write(&mut self, cx: &mut Context) -> io::Result<bool> {
         let unsent = self.session.replies.unsent();
         if unsent.is_empty() {
+            // TLS may hold some back.
+            _ = Pin::new(&mut self.stream).poll_flush(cx)?;
             return Ok(false);
         }
         match Pin::new(&mut self.stream).poll_write(cx, unsent)? {

@@ -9,12 +9,15 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use tokio_rustls::TlsAcceptor;
+
 use crate::command::{Service, Session};
 use crate::stats::Throttle;
 
 const BACKLOG: u32 = 4096;
 /// Beyond the database's `timeout`, for clients to read their last replies.
 const DRAIN_GRACE: Duration = Duration::from_secs(5);
+const HANDSHAKE: Duration = Duration::from_secs(10);
 const AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(50);
 
 pub fn listen(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
@@ -27,6 +30,7 @@ pub fn listen(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
 /// Serves until `shutdown`, and then answers the commands that have been received.
 pub async fn serve(
     listener: TcpListener,
+    tls: Option<TlsAcceptor>,
     service: Arc<Service>,
     shutdown: impl Future<Output = ()>,
 ) {
@@ -37,7 +41,7 @@ pub async fn serve(
             () = &mut shutdown => break,
             Some(_) = connections.join_next() => {}
             accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => _ = admit(stream, &service, &mut connections),
+                Ok((stream, _)) => _ = admit(stream, tls.as_ref(), &service, &mut connections),
                 Err(error) => {
                     if accept_log.allows() {
                         tracing::warn!(%error, "cannot accept a connection");
@@ -60,6 +64,7 @@ pub async fn serve(
 
 fn admit(
     stream: TcpStream,
+    tls: Option<&TlsAcceptor>,
     service: &Arc<Service>,
     connections: &mut JoinSet<()>,
 ) -> std::io::Result<()> {
@@ -78,10 +83,14 @@ fn admit(
     socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
     let client =
         service.clients.add(stream.peer_addr()?, stream.local_addr()?, service.cache.clock.now());
-    connections.spawn(connection::run(
-        stream,
-        Session::new(service.clone(), client),
-        service.clone(),
-    ));
+    let (session, service) = (Session::new(service.clone(), client), service.clone());
+    match tls.cloned() {
+        None => connections.spawn(connection::run(stream, session, service)),
+        Some(tls) => connections.spawn(async move {
+            if let Ok(Ok(stream)) = timeout(HANDSHAKE, tls.accept(stream)).await {
+                connection::run(stream, session, service).await;
+            }
+        }),
+    };
     Ok(())
 }

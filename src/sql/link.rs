@@ -11,6 +11,7 @@ use sqlx::{Either, Execute, Executor};
 use super::catalog::{Cascade, Name, Routine, Table};
 use super::dialect::Dialect;
 use super::{Fault, Locking, SessionId, TransactionId, mysql, postgres, sqlite};
+use crate::config;
 use crate::route::{Cell, Column};
 
 pub type Row = Vec<Cell>;
@@ -98,6 +99,11 @@ pub trait Link: Send {
     }
 }
 
+/// From the system's randomness: generators seeded by the clock collide between processes.
+pub fn unique_name() -> String {
+    format!("{:016x}", getrandom::u64().expect("the system has randomness"))
+}
+
 /// A catalog query's rows as text, with NULL as the empty string.
 pub async fn texts<const N: usize>(
     link: &mut dyn Link,
@@ -138,15 +144,16 @@ pub enum Endpoint {
 }
 
 impl Endpoint {
-    pub fn parse(url: &str, directory: &Path, timeout: Duration) -> Result<Endpoint, String> {
-        let url = url.trim();
+    pub fn parse(config: &config::Database, directory: &Path) -> Result<Endpoint, String> {
+        let (url, timeout) = (config.url.get_ref().trim(), config.timeout);
+        let ca = config.ca.as_ref().map(|ca| directory.join(ca));
         let endpoint = match url.split_once(':').unwrap_or_default().0 {
-            "postgres" | "postgresql" => {
-                postgres::options(url).map(|options| Endpoint::Postgres(options.into(), timeout))
-            }
+            "postgres" | "postgresql" => postgres::options(url, ca)
+                .map(|options| Endpoint::Postgres(options.into(), timeout)),
             "mysql" | "mariadb" => {
-                mysql::options(url).map(|it| Endpoint::MySql(it.into(), timeout))
+                mysql::options(url, ca).map(|it| Endpoint::MySql(it.into(), timeout))
             }
+            "sqlite" if ca.is_some() => return Err("SQLite takes no `ca`".into()),
             "sqlite" => {
                 sqlite::options(url, directory, timeout).map(|it| Endpoint::Sqlite(it.into()))
             }

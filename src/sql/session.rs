@@ -14,6 +14,7 @@ use super::stage::Stage;
 use super::{
     Commit, Fault, FaultKind, Locking, Pending, Session, SessionId, Staged, Store, TransactionId,
 };
+use crate::clock::Clock;
 use crate::config::{Config, Problem};
 use crate::error::{self, Error};
 use crate::key::{Key, Place, RouteId};
@@ -32,6 +33,7 @@ struct Planned {
     router: Arc<Router>,
     plans: Vec<Plan>,
     limit_bytes: usize,
+    clock: Clock,
     stats: Arc<Stats>,
 }
 
@@ -42,9 +44,13 @@ struct Connected {
 
 impl Database {
     /// Checks every route against the schema, and prepares every statement once.
-    pub async fn open(config: &Config, stats: Arc<Stats>) -> Result<Database, Problem> {
+    pub async fn open(
+        config: &Config,
+        clock: Clock,
+        stats: Arc<Stats>,
+    ) -> Result<Database, Problem> {
         let url = &config.database.url;
-        let endpoint = Endpoint::parse(url.get_ref(), &config.directory, config.database.timeout)
+        let endpoint = Endpoint::parse(&config.database, &config.directory)
             .map_err(|message| Problem::at(url, message))?;
         let link = timeout(CONNECT_AT_START, endpoint.connect()).await;
         let link = link.unwrap_or_else(|_| Err(Fault::timeout())).map_err(|fault| {
@@ -57,7 +63,7 @@ impl Database {
             })??;
         catalog.link.close().await;
         let (router, limit_bytes) = (Arc::new(router), config.limits.request);
-        Ok(Database(Arc::new(Planned { endpoint, router, plans, limit_bytes, stats })))
+        Ok(Database(Arc::new(Planned { endpoint, router, plans, limit_bytes, clock, stats })))
     }
 
     pub fn router(&self) -> &Arc<Router> {
@@ -117,9 +123,10 @@ impl Session for Connected {
 
     async fn stage(&mut self, writes: &[Pending<'_>], locking: Locking) -> Result<Staged, Fault> {
         let transaction = self.link.begin(locking).await?;
-        let Planned { router, plans, limit_bytes, .. } = &*self.database;
-        let (link, limit_bytes) = (&mut *self.link, *limit_bytes);
-        let mut stage = Stage { link, router, plans, locking, limit_bytes, affected: Vec::new() };
+        let Planned { router, plans, limit_bytes, clock, .. } = &*self.database;
+        let (link, limit_bytes, now) = (&mut *self.link, *limit_bytes, clock.now());
+        let mut stage =
+            Stage { link, router, plans, locking, limit_bytes, now, affected: Vec::new() };
         let answers = stage.run(writes).await?;
         Ok(Staged { transaction, affected: stage.affected, answers })
     }

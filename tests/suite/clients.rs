@@ -1,83 +1,83 @@
-//! Real clients, configured as they come.
+//! Real client libraries, configured as they come.
 
 use std::collections::HashMap;
 use std::process::Command;
 
 use redis::Commands;
 
-use crate::support::{Db, Forebay, server_address};
+use crate::support::{Db, Forebay, Redis, run, server_address};
 
-fn serve() -> (Forebay, Db) {
-    let db = Db::sqlite();
-    db.run("CREATE TABLE users (id INT PRIMARY KEY, name TEXT, visits INT); INSERT INTO users VALUES (1, 'Ada', 0)");
-    let routes = r#"
-        [[route]]
-        key = "user:{id}"
-        table = "users"
-        format = "hash"
-        writes = "through"
-        [[route]]
-        key = "name:{id}"
-        table = "users"
-        columns = ["name"]
-        writes = "through"
-        inserts = true
-    "#;
-    (Forebay::serve(&db, routes), db)
-}
-
-#[track_caller]
-fn run(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success(), "{command:?}\n{printed}");
-    printed
-}
-
-fn tool(name: &str, forebay: &Forebay, arguments: &str) -> String {
-    run(Command::new(name)
-        .args(["-p", &forebay.address.port().to_string()])
-        .args(arguments.split(' ')))
-}
-
-#[test]
-fn redis_rs() {
-    let (forebay, _db) = serve();
-    for protocol in ["resp2", "resp3"] {
-        let client =
-            redis::Client::open(format!("redis://{}?protocol={protocol}", forebay.address));
-        let mut connection = client.unwrap().get_connection().unwrap();
-        let () = connection.set("name:1", protocol).unwrap();
-        let user: HashMap<String, String> = connection.hgetall("user:1").unwrap();
-        assert_eq!(user["name"], protocol);
-        let names: (String, Option<String>) =
-            redis::pipe().get("name:1").get("name:2").query(&mut connection).unwrap();
-        assert_eq!(names, (protocol.into(), None));
+/// Runs `test` on the built-in keyspace and with an upstream, and tells it which.
+pub fn on_both_keyspaces(test: impl Fn(&Forebay, &Db, bool)) {
+    let redis = Redis::start();
+    for settings in [String::new(), redis.settings()] {
+        let (forebay, db) = Forebay::with_users(&settings);
+        test(&forebay, &db, !settings.is_empty());
     }
+}
+
+/// Each script leaves user 1 named Eve, with two visits.
+fn script(program: &str, name: &str) {
+    let clients = server_address("FOREBAY_TEST_CLIENTS");
+    on_both_keyspaces(|forebay, db, has_upstream| {
+        let mut command = Command::new(program.replace("$CLIENTS", &clients));
+        command.arg(format!("{}/tests/clients/{name}", env!("CARGO_MANIFEST_DIR")));
+        command.arg(forebay.address.port().to_string()).args(has_upstream.then_some("upstream"));
+        run(command.env("NODE_PATH", format!("{clients}/node/node_modules")));
+        assert_eq!(db.run("SELECT name, visits FROM users ORDER BY id"), "Eve,2;Bob,0");
+    });
 }
 
 #[test]
 #[ignore = "needs the clients of tests/run"]
 fn redis_py() {
-    let (forebay, db) = serve();
-    let python = format!("{}/python/bin/python", server_address("FOREBAY_TEST_CLIENTS"));
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/redis_py.py");
-    run(Command::new(python).arg(script).arg(forebay.address.port().to_string()));
-    assert_eq!(db.run("SELECT name, visits FROM users"), "Eve,2");
+    script("$CLIENTS/python/bin/python", "redis_py.py");
 }
 
 #[test]
 #[ignore = "needs the clients of tests/run"]
-fn redis_cli_and_redis_benchmark() {
-    let (forebay, db) = serve();
-    assert_eq!(tool("redis-cli", &forebay, "SET name:1 Eve"), "OK\n");
-    assert_eq!(tool("redis-cli", &forebay, "-3 GET name:1"), "Eve\n");
-    let printed =
-        tool("redis-benchmark", &forebay, "-q -n 500 -P 4 -t ping,set,get,incr,hset,mset");
-    assert!(
-        !printed.contains("WARN") && printed.matches("requests per second").count() == 7,
-        "{printed}"
-    );
-    tool("redis-benchmark", &forebay, "-q -n 2000 -P 8 -r 10 SET name:__rand_int__ x");
-    assert_eq!(db.run("SELECT count(*) FROM users WHERE name = 'x'"), "10");
+fn django() {
+    script("$CLIENTS/python/bin/python", "django_cache.py");
+}
+
+#[test]
+#[ignore = "needs the clients of tests/run"]
+fn node_redis() {
+    script("node", "node_redis.cjs");
+}
+
+#[test]
+#[ignore = "needs the clients of tests/run"]
+fn ioredis() {
+    script("node", "ioredis.cjs");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
+fn redis_rs() {
+    on_both_keyspaces(|forebay, _, has_upstream| {
+        for (query, name) in [("", "Eve"), ("?protocol=resp3", "Zoe")] {
+            let client = redis::Client::open(format!("redis://{}{query}", forebay.address));
+            let connection = &mut client.unwrap().get_connection().unwrap();
+            let () = connection.set("name:1", name).unwrap();
+            let user: HashMap<String, String> = connection.hgetall("user:1").unwrap();
+            assert_eq!(user["name"], name);
+            let mut pipe = redis::pipe();
+            pipe.atomic()
+                .set_ex("plain", 1, 900)
+                .ignore()
+                .get("name:1")
+                .get("name:9")
+                .incr("plain", 1);
+            assert_eq!(pipe.query(connection), Ok((name.to_owned(), None::<String>, 2)));
+            assert_eq!(
+                connection.scan_match("pl*").unwrap().collect::<Result<Vec<String>, _>>().unwrap(),
+                ["plain"]
+            );
+            assert_eq!(
+                redis::Script::new("return 7").invoke(connection).ok(),
+                has_upstream.then_some(7)
+            );
+        }
+    });
 }

@@ -34,15 +34,24 @@ macro_rules! on_server {
     };
 }
 
+mod access;
 mod clients;
 mod command_line;
 mod commands;
+mod differential;
+mod expiring_rows;
+mod failover;
 mod invalidation;
 mod keys;
+mod keyspace;
 mod linearizability;
 mod load;
 mod outages;
+mod pass_through;
 mod protocol;
+mod recipes;
 mod schema;
 mod support;
+mod tools;
+mod transactions;
 mod types;

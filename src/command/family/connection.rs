@@ -1,15 +1,12 @@
 //! The handshake, and commands about the connection itself.
 
-use subtle::ConstantTimeEq;
-
 use super::info::REDIS_VERSION;
-use crate::clock::Moment;
-use crate::command::Client;
 use crate::command::session::{Outcome, Turn};
-use crate::command::table::{Command, Run, subcommand, unknown_subcommand, wrong_arity};
+use crate::command::table::{Command, Run, wrong_arity};
 use crate::error::{Error, Result, excerpt};
 use crate::plain::DATABASES;
 use crate::resp::{Args, Protocol};
+use crate::value::parse_integer;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -20,7 +17,7 @@ pub const COMMANDS: &[Command] = &[
     Command::new("auth [username] password", -2, "Logs in.", Run::Server(auth)).open_to_all(),
     Command::new("select index", 2, "Chooses the database.", Run::Server(select)),
     Command::new("quit", -1, "Closes the connection.", Run::Server(quit)).open_to_all(),
-    Command::new("client subcommand [argument ...]", -2, "Names and lists connections.", Run::Server(client)),
+    Command::new("reset", 1, "Returns the connection to how it began.", Run::Server(reset)).open_to_all(),
     Command::new("readonly", 1, "Does nothing: there are no replicas.", Run::Server(ok)),
     Command::new("readwrite", 1, "Does nothing: there are no replicas.", Run::Server(ok)),
 ];
@@ -32,6 +29,11 @@ pub(super) fn ok(turn: &mut Turn, _: Args) -> Outcome {
 
 fn ping(turn: &mut Turn, args: Args) -> Outcome {
     match args.count() {
+        1 | 2 if turn.is_in_subscribed_mode() => {
+            turn.out().array(2);
+            turn.out().bulk("pong");
+            turn.out().bulk(args.get(1).unwrap_or_default());
+        }
         1 => turn.out().raw(b"+PONG\r\n"),
         2 => turn.out().bulk(&args[1]),
         _ => return Err(wrong_arity("ping").into()),
@@ -49,26 +51,38 @@ fn quit(turn: &mut Turn, args: Args) -> Outcome {
     ok(turn, args)
 }
 
+pub(super) fn parse_db(word: &[u8]) -> Result<usize> {
+    let db = usize::try_from(parse_integer(word)?).ok().filter(|&db| db < DATABASES);
+    db.ok_or(Error::fixed("ERR DB index is out of range"))
+}
+
 fn select(turn: &mut Turn, args: Args) -> Outcome {
-    let db = usize::try_from(args.integer(1)?).ok().filter(|&db| db < DATABASES);
-    turn.session.db = db.ok_or(Error::fixed("ERR DB index is out of range"))?;
-    turn.session.client.profile.lock().db = turn.session.db;
+    turn.session.db = parse_db(&args[1])?;
     ok(turn, args)
 }
 
-fn log_in(turn: &mut Turn, user: &[u8], password: &[u8]) -> Result<()> {
-    let expected = turn.service.password.as_ref();
-    let is_right = expected.is_none_or(|expected| expected.as_bytes().ct_eq(password).into());
-    if !is_right || user != b"default" {
-        return Err(Error::fixed("WRONGPASS invalid username-password pair or user is disabled."));
-    }
-    turn.session.is_authenticated = true;
+fn reset(turn: &mut Turn, _: Args) -> Outcome {
+    turn.end_watches(false);
+    let session = &mut *turn.session;
+    (session.queue, session.subscriptions, session.db) = (None, None, 0);
+    session.user = turn.service.users.anonymous();
+    let mut profile = session.client.profile.lock();
+    (profile.name, profile.user) = (String::new(), "default".into());
+    session.replies.out().protocol = Protocol::Resp2;
+    session.replies.out().status("RESET");
+    Ok(())
+}
+
+fn log_in(turn: &mut Turn, name: &[u8], password: &[u8]) -> Result<()> {
+    let user = turn.service.users.log_in(name, password)?;
+    turn.session.client.profile.lock().user.clone_from(&user.name);
+    turn.session.user = Some(user);
     Ok(())
 }
 
 fn auth(turn: &mut Turn, args: Args) -> Outcome {
     match args.count() {
-        2 if turn.service.password.is_none() => Err(Error::fixed(
+        2 if turn.service.users.anonymous().is_some() => Err(Error::fixed(
             "ERR AUTH <password> called without any password configured for the default user. \
              Are you sure your configuration is correct?",
         )),
@@ -104,16 +118,15 @@ fn hello(turn: &mut Turn, args: Args) -> Outcome {
         }
     }
     login.map_or(Ok(()), |(user, password)| log_in(turn, user, password))?;
-    if !turn.session.is_authenticated {
+    if turn.session.user.is_none() {
         return Err(Error::fixed(
             "NOAUTH HELLO needs AUTH first, or its own AUTH <user> <pass> option",
         )
         .into());
     }
     let client = turn.session.client.clone();
-    let mut profile = client.profile.lock();
-    (profile.protocol, turn.out().protocol) = (protocol, protocol);
-    name.into_iter().for_each(|name| profile.name = name);
+    turn.out().protocol = protocol;
+    name.into_iter().for_each(|name| client.profile.lock().name = name);
 
     let out = turn.out();
     out.map(7);
@@ -127,60 +140,11 @@ fn hello(turn: &mut Turn, args: Args) -> Outcome {
 }
 
 /// CLIENT LIST separates its fields with spaces and its clients with newlines.
-fn label(text: &[u8], what: &str) -> Result<String> {
-    match text.iter().all(u8::is_ascii_graphic) {
+pub(super) fn label(text: &[u8], what: &str) -> Result<String> {
+    match text.len() <= 4096 && text.iter().all(u8::is_ascii_graphic) {
         true => Ok(String::from_utf8_lossy(text).into_owned()),
         false => Err(Error::request(format_args!(
             "{what} cannot contain spaces, newlines or special characters."
         ))),
     }
-}
-
-fn client(turn: &mut Turn, args: Args) -> Outcome {
-    let (client, now, name) = (turn.session.client.clone(), turn.now, subcommand(args));
-    match (name.as_str(), args.count()) {
-        ("id", 2) => turn.out().count(client.id as usize),
-        ("getname", 2) => {
-            let name = &client.profile.lock().name;
-            turn.out().bulk_or_nil(Some(name.as_bytes()).filter(|name| !name.is_empty()));
-        }
-        ("setname", 3) => {
-            client.profile.lock().name = label(&args[2], "Client names")?;
-            turn.out().ok();
-        }
-        ("setinfo", 4) => {
-            let (value, mut profile) =
-                (label(&args[3], &excerpt(&args[2]))?, client.profile.lock());
-            match &excerpt(&args[2]) {
-                _ if args.is(2, "lib-name") => profile.library = value,
-                _ if args.is(2, "lib-ver") => profile.library_version = value,
-                other => {
-                    return Err(
-                        Error::request(format_args!("Unrecognized option '{other}'")).into()
-                    );
-                }
-            }
-            turn.out().ok();
-        }
-        ("info", 2) => turn.out().verbatim(&describe(&client, now)),
-        ("list", 2) => {
-            let lines: String =
-                turn.service.clients.list().iter().map(|it| describe(it, now)).collect();
-            turn.out().verbatim(&lines);
-        }
-        ("id" | "getname" | "setname" | "setinfo" | "info" | "list", _) => {
-            return Err(wrong_arity(&format!("client|{name}")).into());
-        }
-        _ => return Err(unknown_subcommand(args).into()),
-    }
-    Ok(())
-}
-
-fn describe(client: &Client, now: Moment) -> String {
-    let Client { id, peer, local, .. } = client;
-    let (age, profile) = (now.millis_since(client.connected) / 1000, client.profile.lock());
-    format!(
-        "id={id} addr={peer} laddr={local} name={} age={age} flags=N db={} user=default resp={} lib-name={} lib-ver={}\n",
-        profile.name, profile.db, profile.protocol as u8, profile.library, profile.library_version,
-    )
 }

@@ -1,12 +1,14 @@
 //! Hashes.
 
-use super::strings::bulks;
+use super::listing::{Filter, parse_cursor};
+use super::strings::{bulks, check_size};
 use crate::clock::Moment;
 use crate::command::table::{Command, Run, Seen, WriteReply, Writing, write, wrong_arity};
-use crate::error::{Result, excerpt};
+use crate::error::{Error, Result, excerpt};
 use crate::op::Op;
-use crate::resp::{Args, Out};
-use crate::value::Fields;
+use crate::plain::SMALL_HASH_FIELDS;
+use crate::resp::{Args, Out, Protocol};
+use crate::value::{Fields, Value};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -23,6 +25,10 @@ pub const COMMANDS: &[Command] = &[
         Run::Read(|seen, out| fields(seen).map(|all| out.count(all.count())))),
     Command::new("hkeys key", 2, "Returns the fields' names.", Run::Read(|seen, out| list(seen, out, false))),
     Command::new("hvals key", 2, "Returns the fields' values.", Run::Read(|seen, out| list(seen, out, true))),
+    Command::new("hrandfield key [count] [WITHVALUES]", -2, "Returns fields at random.", Run::Read(random)),
+    Command::new("hscan key cursor [MATCH pattern] [COUNT count]", -3, "Lists fields a few at a time.", Run::Read(scan)),
+    Command::new("hincrbyfloat key field increment", 4, "Adds a fraction to a field.",
+        write(|args, _, _| Ok(Op::AddFloat { field: Some(args.bytes(2)), delta: args.bytes(3) }))).plain_only(),
     Command::new("hset key field value [field value ...]", -4, "Sets fields.", write(set)),
     Command::new("hmset key field value [field value ...]", -4, "Sets fields.",
         Run::Write(Writing { op: set, reply: WriteReply::Ok })),
@@ -51,6 +57,61 @@ fn list(seen: &Seen, out: &mut Out, values: bool) -> Result<()> {
     let all = fields(seen)?;
     out.array(all.count());
     all.iter().for_each(|(name, value)| out.bulk(if values { value } else { name }));
+    Ok(())
+}
+
+fn random(seen: &Seen, out: &mut Out) -> Result<()> {
+    const MAX_REPEATS: u64 = 1 << 24;
+    let args = seen.args;
+    if args.count() == 2 {
+        let all = fields(seen)?;
+        out.bulk_or_nil(
+            fastrand::choice(0..all.count()).and_then(|index| all.nth(index)).map(|it| it.0),
+        );
+        return Ok(());
+    }
+    let (count, with_values) = (args.integer(2)?, args.is(3, "withvalues"));
+    if args.count() > 3 + usize::from(with_values) {
+        return Err(Error::SYNTAX);
+    }
+    let all = fields(seen)?;
+    let picks: Vec<usize> = match usize::try_from(count) {
+        Ok(count) => fastrand::choose_multiple(0..all.count(), count.min(all.count())),
+        Err(_) if count.unsigned_abs() > MAX_REPEATS => {
+            return Err(Error::request("value is out of range"));
+        }
+        Err(_) => (count..0).map_while(|_| fastrand::choice(0..all.count())).collect(),
+    };
+    let pairs = picks.iter().filter_map(|&index| all.nth(index));
+    check_size(
+        pairs.clone().map(|(name, value)| name.len() + if with_values { value.len() } else { 0 }),
+    )?;
+    let nests = with_values && out.protocol == Protocol::Resp3;
+    out.array(picks.len() * if with_values && !nests { 2 } else { 1 });
+    for (name, value) in pairs {
+        nests.then(|| out.array(2));
+        out.bulk(name);
+        with_values.then(|| out.bulk(value));
+    }
+    Ok(())
+}
+
+/// From the top down, since a removal moves the last field into the gap.
+fn scan(seen: &Seen, out: &mut Out) -> Result<()> {
+    let (cursor, all) = (parse_cursor(&seen.args[2])? as usize, fields(seen)?);
+    let mut range = 0..all.count();
+    let filter = (!range.is_empty()).then(|| Filter::parse(seen.args, 2)).transpose()?;
+    if let Some(filter) = filter.as_ref().filter(|_| all.count() > SMALL_HASH_FIELDS) {
+        range.end = if cursor == 0 { range.end } else { cursor.min(range.end) };
+        range.start = range.end.saturating_sub(filter.count);
+    }
+    out.array(2);
+    out.bulk(range.start.to_string());
+    let passes =
+        |(name, _): &(&[u8], _)| filter.as_ref().is_some_and(|it| it.passes(name, Value::Nil));
+    let pairs: Vec<_> = range.filter_map(|index| all.nth(index)).filter(passes).collect();
+    out.array(pairs.len() * 2);
+    pairs.into_iter().flat_map(<[_; 2]>::from).for_each(|bytes| out.bulk(bytes));
     Ok(())
 }
 

@@ -1,13 +1,20 @@
 //! INFO. Clients take Forebay for one standalone Redis master.
 
 use std::fmt::{Display, Write};
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytesize::ByteSize;
+use futures_util::future::join_all;
+use tokio::time::timeout;
 
 use crate::command::Service;
+use crate::command::replies::Blocks;
 use crate::command::session::{Outcome, Turn};
-use crate::plain::DATABASES;
-use crate::resp::Args;
+use crate::error::Result;
+use crate::plain::{Census, DATABASES};
+use crate::resp::{Args, Out, Raw};
+use crate::upstream::Upstream;
 
 /// Some clients refuse features below this version, and use newer commands from 8.0.
 pub const REDIS_VERSION: &str = "7.4.0";
@@ -27,11 +34,19 @@ const SECTIONS: &[(&str, Fill)] = &[
 
 type Fill = fn(&Service, &mut Lines);
 
-struct Lines(String);
+struct Lines<'a> {
+    text: String,
+    /// The INFO of the upstream's masters.
+    remote: &'a str,
+}
 
-impl Lines {
+impl<'a> Lines<'a> {
+    fn remote_values(&self, name: &str) -> Vec<&'a str> {
+        self.remote.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix(':')).collect()
+    }
+
     fn add(&mut self, name: impl Display, value: impl Display) {
-        _ = write!(self.0, "{name}:{value}\r\n");
+        _ = write!(self.text, "{name}:{value}\r\n");
     }
 }
 
@@ -39,15 +54,37 @@ pub fn info(turn: &mut Turn, args: Args) -> Outcome {
     turn.publish_hits();
     let is_asked = |name: &str| (1..args.count()).any(|at| args.is(at, name));
     let wants_all = args.count() == 1 || ["all", "default", "everything"].into_iter().any(is_asked);
-    let sections =
-        SECTIONS.iter().filter(|(name, _)| wants_all || is_asked(name)).map(|(name, fill)| {
-            let mut lines = Lines(format!("# {name}\r\n"));
-            fill(turn.service, &mut lines);
-            lines.0
-        });
-    let text = sections.collect::<Vec<_>>().join("\r\n");
-    turn.out().verbatim(&text);
-    Ok(())
+    let sections: Vec<_> =
+        SECTIONS.iter().filter(|(name, _)| wants_all || is_asked(name)).collect();
+    let needs_upstream = !turn.is_in_transaction
+        && sections.iter().any(|(name, _)| matches!(*name, "Memory" | "Keyspace"));
+    let service = turn.session.service.clone();
+    let write = move |replies: Vec<Vec<u8>>, out: &mut Out| {
+        let remote: String = replies.iter().map(|reply| Raw(reply).text()).collect();
+        let section = |(name, fill): &&(&str, Fill)| {
+            let mut lines = Lines { text: format!("# {name}\r\n"), remote: &remote };
+            fill(&service, &mut lines);
+            lines.text
+        };
+        out.verbatim(&sections.iter().map(section).collect::<Vec<_>>().join("\r\n"));
+        Ok(())
+    };
+    match turn.service.upstream.clone().filter(|_| needs_upstream) {
+        Some(upstream) => {
+            Ok(turn.defer(Blocks::Everything, args, ask_briefly(upstream, vec!["INFO"]), write))
+        }
+        None => Ok(write(Vec::new(), turn.out())?),
+    }
+}
+
+/// What the masters say that answer soon. Clients need INFO to connect, also while Redis is down.
+pub async fn ask_briefly(
+    upstream: Arc<Upstream>,
+    words: Vec<&'static str>,
+) -> Result<Vec<Vec<u8>>> {
+    let masters = upstream.masters();
+    let asked = masters.iter().map(|node| timeout(Duration::from_millis(500), node.ask(0, &words)));
+    Ok(join_all(asked).await.into_iter().flatten().flatten().collect())
 }
 
 fn server(service: &Service, lines: &mut Lines) {
@@ -78,7 +115,11 @@ fn memory(service: &Service, lines: &mut Lines) {
     lines.add("used_memory", used);
     lines.add("used_memory_human", ByteSize(used).display().iec_short());
     lines.add("maxmemory", tier.capacity_bytes() + plain.limit_bytes() as u64);
-    lines.add("maxmemory_policy", "noeviction");
+    // Job queues ask, to be sure that nothing of theirs is evicted.
+    let own = service.upstream.is_none().then(|| plain.eviction.name());
+    if let Some(policy) = own.as_deref().or(lines.remote_values("maxmemory_policy").pop()) {
+        lines.add("maxmemory_policy", policy);
+    }
 }
 
 fn persistence(_: &Service, lines: &mut Lines) {
@@ -102,13 +143,19 @@ fn replication(_: &Service, lines: &mut Lines) {
 }
 
 fn keyspace(service: &Service, lines: &mut Lines) {
-    for (db, census) in
-        (0..DATABASES).map(|db| (db, service.plain.census(db))).filter(|it| it.1.keys > 0)
-    {
-        lines.add(
-            format_args!("db{db}"),
-            format_args!("keys={},expires={},avg_ttl=0", census.keys, census.expiring),
-        );
+    for db in 0..DATABASES {
+        let Census { mut keys, mut expiring } = service.plain.census(db);
+        for line in lines.remote_values(&format!("db{db}")) {
+            let mut numbers = line.split([',', '=']).filter_map(|word| word.parse::<usize>().ok());
+            (keys, expiring) =
+                (keys + numbers.next().unwrap_or(0), expiring + numbers.next().unwrap_or(0));
+        }
+        if keys > 0 {
+            lines.add(
+                format_args!("db{db}"),
+                format_args!("keys={keys},expires={expiring},avg_ttl=0"),
+            );
+        }
     }
 }
 

@@ -1,14 +1,21 @@
 //! The commands, a file for each family.
 
+mod clients;
 mod connection;
 mod expiry;
 mod hashes;
 mod info;
 mod introspection;
 mod keys;
+mod lcs;
+mod listing;
+mod moves;
 mod own;
 mod server;
 mod strings;
+mod transactions;
+
+pub use transactions::Queue;
 
 use super::table::Command;
 
@@ -17,10 +24,15 @@ pub const GET: &Command = &strings::COMMANDS[0];
 /// With the group that COMMAND DOCS puts each in.
 pub const FAMILIES: &[(&str, &[Command])] = &[
     ("string", strings::COMMANDS),
+    ("string", lcs::COMMANDS),
     ("hash", hashes::COMMANDS),
     ("generic", keys::COMMANDS),
     ("generic", expiry::COMMANDS),
+    ("generic", moves::COMMANDS),
+    ("generic", listing::COMMANDS),
+    ("transactions", transactions::COMMANDS),
     ("connection", connection::COMMANDS),
+    ("connection", clients::COMMANDS),
     ("server", server::COMMANDS),
     ("server", introspection::COMMANDS),
     ("module", own::COMMANDS),

@@ -1,14 +1,14 @@
 //! Forebay's own commands.
 
 use crate::command::session::{Outcome, Turn};
-use crate::command::table::{Command, Keys, Run};
+use crate::command::table::{Access, Command, Keys, Run};
 use crate::resp::Args;
 use crate::route::Routed;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::new("forebay.evict key [key ...]", -2, "Drops routed keys from the cache, and counts those that were cached.",
-        Run::Server(evict)).keys(Keys::All),
+        Run::Server(evict)).keys(Keys::All).access(Access::Writes),
 ];
 
 fn evict(turn: &mut Turn, args: Args) -> Outcome {

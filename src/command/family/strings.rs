@@ -32,6 +32,12 @@ pub const COMMANDS: &[Command] = &[
         Run::Write(Writing { op: |args, key, _| Ok(Op::put(args.bytes(key + 1))), reply: WriteReply::Ok })).keys(Keys::Pairs),
     Command::new("getex key [EX seconds|PX milliseconds|EXAT unix-seconds|PXAT unix-milliseconds|PERSIST]", -2,
         "Returns a string and sets when it expires.", write(get_and_expire)),
+    Command::new("getdel key", 2, "Returns a string and removes it.", write(|_, _, _| Ok(Op::Take))).plain_only(),
+    Command::new("append key value", 3, "Appends to a string.",
+        write(|args, _, _| Ok(Op::Splice { at: None, bytes: args.bytes(2) }))).plain_only(),
+    Command::new("setrange key offset value", 4, "Writes over a part of a string.", write(set_range)).plain_only(),
+    Command::new("incrbyfloat key increment", 3, "Adds a fraction.",
+        write(|args, _, _| Ok(Op::AddFloat { field: None, delta: args.bytes(2) }))).plain_only(),
     Command::new("incr key", 2, "Adds one.", write(|_, _, _| Ok(add(1)))),
     Command::new("decr key", 2, "Subtracts one.", write(|_, _, _| Ok(add(-1)))),
     Command::new("incrby key increment", 3, "Adds a number.", write(|args, _, _| args.integer(2).map(add))),
@@ -55,12 +61,18 @@ pub(super) fn bulks<'a>(
     items: impl ExactSizeIterator<Item = Option<&'a [u8]>> + Clone,
     out: &mut Out,
 ) -> Result<()> {
-    if items.clone().flatten().map(<[u8]>::len).sum::<usize>() > MAX_REPLY_BYTES {
-        return Err(Error::request("the reply would be over 512 MiB"));
-    }
+    check_size(items.clone().flatten().map(<[u8]>::len))?;
     out.array(items.len());
     items.for_each(|item| out.bulk_or_nil(item));
     Ok(())
+}
+
+pub(super) fn check_size(sizes: impl Iterator<Item = usize>) -> Result<()> {
+    if sizes.sum::<usize>() > MAX_REPLY_BYTES {
+        Err(Error::request("the reply would be over 512 MiB"))
+    } else {
+        Ok(())
+    }
 }
 
 fn length(seen: &Seen, out: &mut Out) -> Result<()> {
@@ -147,6 +159,12 @@ fn get_and_expire(args: Args, _: usize, now: Moment) -> Result<Op> {
         None => Moment::NEVER,
     };
     Ok(Op::Expire { deadline, only_if: Conditions::default(), replies_value: true })
+}
+
+fn set_range(args: Args, _: usize, _: Moment) -> Result<Op> {
+    let at =
+        usize::try_from(args.integer(2)?).map_err(|_| Error::request("offset is out of range"))?;
+    Ok(Op::Splice { at: Some(at), bytes: args.bytes(3) })
 }
 
 fn add(delta: i64) -> Op {

@@ -3,16 +3,19 @@
 mod catalog;
 pub mod values;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use sqlx::error::DatabaseError;
-use sqlx::mysql::{MySqlConnectOptions, MySqlConnection, MySqlDatabaseError, MySqlQueryResult};
+use sqlx::mysql::{
+    MySqlConnectOptions, MySqlConnection, MySqlDatabaseError, MySqlQueryResult, MySqlSslMode,
+};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
 
 use super::catalog::{Cascade, Name, Routine, Table};
-use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain, texts};
+use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain, texts, unique_name};
 use super::{Fault, FaultKind, Locking, SessionId, TransactionId, fault};
 
 /// Outside strict mode a value that does not fit is cut or clamped.
@@ -29,26 +32,27 @@ pub struct MySql {
     begin: [Arc<str>; 2],
 }
 
-pub fn options(url: &str) -> sqlx::Result<MySqlConnectOptions> {
+pub fn options(url: &str, ca: Option<PathBuf>) -> sqlx::Result<MySqlConnectOptions> {
     // A route's SQL means what it does in any other client.
-    let options = url.parse::<MySqlConnectOptions>()?.pipes_as_concat(false);
+    let mut options = url.parse::<MySqlConnectOptions>()?.pipes_as_concat(false);
+    if let Some(ca) = ca {
+        options = options.ssl_mode(MySqlSslMode::VerifyIdentity).ssl_ca(ca);
+    }
     let options = options.timezone("+00:00".to_owned()).charset("utf8mb4");
     Ok(options.statement_cache_capacity(CACHED_STATEMENTS).disable_statement_logging())
 }
 
 impl MySql {
     pub async fn connect(options: &MySqlConnectOptions, timeout: Duration) -> Result<MySql, Fault> {
-        let (connection, id) = (
-            options.connect().await.map_err(to_fault)?,
-            format!("forebay-{:032x}", fastrand::u128(..)),
-        );
+        let (connection, id) =
+            (options.connect().await.map_err(to_fault)?, format!("forebay-{}", unique_name()));
         let mut link = MySql { connection, id: id.clone(), begin: Default::default() };
         link.script(SESSION).await?;
         let sql = "SELECT GET_LOCK(?, 0), @@log_bin AND @@binlog_format = 'STATEMENT', VERSION()";
         let [locked, logs_statements, version] =
             texts(&mut link, sql, &[&id]).await?.pop().unwrap_or_default();
         if locked != "1" {
-            return Err(Fault::new(FaultKind::Statement, "the database grants no named lock"));
+            return Err(Fault::new(FaultKind::Connection, format!("GET_LOCK gave '{locked}'")));
         }
         // A statement log rules out READ COMMITTED; SERIALIZABLE also reads the latest commits.
         let isolation = if logs_statements == "1" {

@@ -16,11 +16,11 @@ use std::sync::Arc;
 use foldhash::quality::RandomState;
 use toml::Spanned;
 
-use super::Fault;
 use super::catalog::{Catalog, Table};
 use super::lookup::Lookup;
 use super::stage::Writer;
 use super::template::Template;
+use super::{Fault, Locking};
 use crate::config::{Config, Format, Problem, RouteConfig};
 use crate::key::RouteId;
 use crate::route::{
@@ -32,6 +32,8 @@ pub struct Plan {
     pub read: Lookup,
     pub keys: Option<KeyScan>,
     pub writer: Writer,
+    /// Locks a table route's row for WATCH.
+    pub lock: Option<Lookup>,
     /// What `forebay check` says of the route.
     pub summary: Vec<(&'static str, String)>,
 }
@@ -101,8 +103,18 @@ pub async fn plan(catalog: &mut Catalog, config: &Config) -> Result<(Router, Vec
         ];
         summary.extend(dependencies.describe(&route).map(|line| ("evicted", line)));
         route.powers.locks_rows = writer.locks_rows();
+        let lockable = table.filter(|(table, _)| table.view.is_none());
+        let lock = lockable.map(|(table, key)| {
+            Lookup::of_table(
+                catalog.dialect,
+                &table,
+                &key,
+                route.shape.selected(),
+                Some(Locking::Wait),
+            )
+        });
         routes.push(route);
-        plans.push(Plan { read, keys, writer, summary });
+        plans.push(Plan { read, keys, writer, lock, summary });
     }
     Ok((Router::new(routes, config.plain.clone()), plans))
 }
@@ -150,7 +162,11 @@ fn parts(
     pattern.placeholders().iter().zip(columns).map(part).collect()
 }
 
-fn shape(config: &RouteConfig, mut columns: Vec<Column>) -> Result<Shape, Problem> {
+fn shape(
+    config: &RouteConfig,
+    mut columns: Vec<Column>,
+    expires: Option<Column>,
+) -> Result<Shape, Problem> {
     if let Some(name) = first_repeat(columns.iter().map(|column| &column.name)) {
         let span = config.columns.as_ref().map(Spanned::span);
         let span = span.unwrap_or(config.read.as_ref().unwrap_or(&config.key).span());
@@ -174,7 +190,17 @@ fn shape(config: &RouteConfig, mut columns: Vec<Column>) -> Result<Shape, Proble
         (None, 1) => Format::Value,
         (None, _) => Format::Json,
     };
-    Ok(Shape::new(format, columns))
+    if let Some((name, column)) = config.expires.as_ref().zip(expires.as_ref()) {
+        if !matches!(column.kind, Kind::Timestamp(_) | Kind::Int { .. } | Kind::Text { .. }) {
+            return Err(Problem::at(name, format!("`{name}` must be a timestamp column")));
+        }
+        if format == Format::Rows {
+            return Err(Problem::at(name, "a route in the `rows` format has no one row to expire"));
+        }
+    }
+    let mut shape = Shape::new(format, columns);
+    shape.expires = expires;
+    Ok(shape)
 }
 
 fn route(

@@ -42,7 +42,15 @@ pub async fn draft(
         ..Column::computed(&it.name, Kind::Other)
     };
     let probe = Statement::new(catalog.dialect, inputs.iter().map(untyped).collect());
-    let columns = catalog.outputs(&probe.template(&query).sql()).await.blame(sql)?;
+    let mut columns = catalog.outputs(&probe.template(&query).sql()).await.blame(sql)?;
+    let names: Vec<_> = columns.iter().map(|column| column.name.clone()).collect();
+    let take = |name: &Spanned<String>| {
+        let position = names.iter().position(|it| it == name.get_ref());
+        position
+            .map(|at| columns.remove(at))
+            .ok_or_else(|| Problem::at(name, format!("`read` must select `{name}`")))
+    };
+    let expires = config.expires.as_ref().map(take).transpose()?;
     if columns.is_empty() {
         return Err(Problem::at(sql, "`read` selects no column"));
     }
@@ -59,8 +67,8 @@ pub async fn draft(
     let typed =
         inputs.into_iter().zip(&parts).map(|(input, part)| input.into_column(part.kind.clone()));
     let empty = Statement::new(catalog.dialect, typed.collect());
-    let shape = super::shape(config, columns)?;
-    let read = lookup(catalog, empty, &query, &syntax, &shape).await.blame(sql)?;
+    let shape = super::shape(config, columns, expires)?;
+    let read = lookup(catalog, empty, &query, &syntax, &shape, &names).await.blame(sql)?;
 
     let route = super::route(id, pattern, config, parts, shape);
     let reach = catalog.reach_of(&query).await.blame(sql)?;
@@ -74,9 +82,10 @@ async fn lookup(
     query: &Template,
     syntax: &Syntax,
     shape: &Shape,
+    names: &[String],
 ) -> Result<Lookup, Fault> {
-    let (dialect, columns) = (catalog.dialect, shape.columns.clone());
-    let names: Vec<_> = columns.iter().map(|column| column.name.as_str()).collect();
+    let (dialect, columns) = (catalog.dialect, shape.selected());
+    let names: Vec<_> = names.iter().map(String::as_str).collect();
     // An enum sorts by its labels' positions, but a union turns it into text.
     let sorts_alike = |&(position, _): &(usize, bool)| {
         !matches!(columns[position].kind, Kind::Text { labels: Some(_), .. })
@@ -91,8 +100,10 @@ async fn lookup(
     // Inside a subquery, the database may give an expression another name.
     let nested = empty.clone().text("SELECT * FROM (").template(query).text(") AS q");
     let inner = catalog.link.describe(&nested.sql()).await?.columns;
-    let renamed =
-        |(column, inner): (&Column, Column)| Column { name: inner.name, ..column.clone() };
-    let outputs = dialect.outputs("q", &columns.iter().zip(inner).map(renamed).collect::<Vec<_>>());
+    let renamed = |column: &Column| {
+        let inner = names.iter().zip(&inner).find(|(name, _)| **name == column.name);
+        Column { name: inner.map_or(column, |(_, inner)| inner).name.clone(), ..column.clone() }
+    };
+    let outputs = dialect.outputs("q", &columns.iter().map(renamed).collect::<Vec<_>>());
     Ok(Lookup::of_query(empty, query, &outputs, columns, &order))
 }

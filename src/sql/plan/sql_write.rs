@@ -52,6 +52,11 @@ async fn mutation(
     let inputs = inputs(catalog, &route.pattern, &template, &syntax).await.blame(sql)?;
     let columns = inputs.into_iter().enumerate().map(|(at, input)| typed(route, role, at, input));
     let empty = Statement::new(catalog.dialect, columns.collect::<Result<_, _>>().blame(sql)?);
+    if let Some(Column { name, .. }) = route.shape.expires.as_ref().filter(|_| role == Role::Write)
+        && empty.inputs.iter().all(|input| input.name != *name)
+    {
+        return Err(Problem::at(sql, format!("with `expires`, `write` must store :{name}")));
+    }
     let statement = empty.clone().template(&template);
     statement.verify(&mut *catalog.link).await.blame(sql)?;
 
@@ -89,6 +94,11 @@ fn typed(route: &Route, role: Role, position: usize, input: Input) -> Result<Col
     };
     let kind = match (route.parts.get(position), role, output.map(|column| &column.kind)) {
         (Some(part), ..) => part.kind.clone(),
+        (_, Role::Write, _)
+            if let Some(column) = shape.expires.as_ref().filter(|it| it.name == name) =>
+        {
+            column.kind.clone()
+        }
         (_, Role::Incr, _) if name == "delta" => Kind::INT64,
         (_, Role::Write, output) if name == "value" || shape.has_fields() => {
             let marked = output.filter(|kind| **kind == Kind::Json);

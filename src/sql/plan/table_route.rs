@@ -38,7 +38,12 @@ pub async fn draft(
             names.get_ref().iter().map(find).collect::<Result<_, _>>()?
         }
     };
-    let route = super::route(id, pattern, config, parts, super::shape(config, columns)?);
+    let expires = config
+        .expires
+        .as_ref()
+        .map(|name| find_column(&table, name.get_ref()).blame(name))
+        .transpose()?;
+    let route = super::route(id, pattern, config, parts, super::shape(config, columns, expires)?);
     for (column, part) in key.iter_mut().zip(&route.parts).filter(|it| !is_typed(&it.0.kind)) {
         column.kind = part.kind.clone();
     }
@@ -51,7 +56,7 @@ pub async fn draft(
         Reach { tables: vec![table.clone()], ..Reach::default() }
     };
     dependencies.add(catalog, &route, config, reach).await?;
-    let read = Lookup::of_table(catalog.dialect, &table, &key, route.shape.columns.clone(), None);
+    let read = Lookup::of_table(catalog.dialect, &table, &key, route.shape.selected(), None);
     Ok(Draft { route, read, table: Some((table, key)) })
 }
 

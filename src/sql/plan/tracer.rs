@@ -110,9 +110,10 @@ impl Tracer<'_> {
         may_insert: bool,
         query: impl Fn(Vec<Column>) -> RowQuery,
     ) -> Target {
-        let has_fields = self.route.shape.has_fields();
+        let (shape, inputs) = (&self.route.shape, &self.empty.inputs);
+        let may_be_kept = |input: usize| shape.has_fields() || inputs[input].name != "value";
         let is_field =
-            |(_, input): &(Column, usize)| has_fields && *input >= self.route.parts.len();
+            |&(_, input): &(Column, usize)| input >= self.route.parts.len() && may_be_kept(input);
         let (columns, inputs) = self.copies(table).filter(is_field).unzip();
         Target { rows: query(columns), inputs, may_insert }
     }

@@ -4,17 +4,18 @@ mod catalog;
 pub mod values;
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use sqlx::error::DatabaseError;
-use sqlx::postgres::{PgConnectOptions, PgConnection, PgQueryResult};
+use sqlx::postgres::{PgConnectOptions, PgConnection, PgQueryResult, PgSslMode};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
 
 use super::catalog::{Cascade, Name, Routine, Table};
 use super::dialect::Dialect;
-use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain};
+use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain, unique_name};
 use super::{Fault, FaultKind, Locking, SessionId, TransactionId, fault};
 use crate::route::{Cell, Column};
 
@@ -28,8 +29,11 @@ pub struct Postgres {
     types: HashMap<(String, String, bool), Column>,
 }
 
-pub fn options(url: &str) -> sqlx::Result<PgConnectOptions> {
-    let options = url.parse::<PgConnectOptions>()?;
+pub fn options(url: &str, ca: Option<PathBuf>) -> sqlx::Result<PgConnectOptions> {
+    let mut options = url.parse::<PgConnectOptions>()?;
+    if let Some(ca) = ca {
+        options = options.ssl_mode(PgSslMode::VerifyFull).ssl_root_cert(ca);
+    }
     // PgBouncer refuses `extra_float_digits`, and since version 12 floats are exact without it.
     let options = options.extra_float_digits(None);
     Ok(options.statement_cache_capacity(CACHED_STATEMENTS).disable_statement_logging())
@@ -47,11 +51,8 @@ impl Postgres {
         // NOWAIT does not cover the locks that a statement takes on its way.
         let impatient = format!("{begin}, set_config('lock_timeout', '10', true)");
         let name = options.get_application_name().unwrap_or("forebay");
-        let id = format!(
-            "{:016x} {}",
-            fastrand::u64(..),
-            name.replace(|it: char| !it.is_ascii_graphic(), " ")
-        );
+        let id =
+            format!("{} {}", unique_name(), name.replace(|it: char| !it.is_ascii_graphic(), " "));
         let connection = options.clone().application_name(&id).connect().await.map_err(to_fault)?;
         let begin = [begin.into(), impatient.into()];
         Ok(Postgres { connection, id: SessionId(id), begin, types: HashMap::new() })

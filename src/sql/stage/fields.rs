@@ -11,7 +11,7 @@ pub fn assignments<'a>(route: &'a Route, edit: &'a Edit) -> Result<Vec<Assignmen
         }
         (Edit::Put(document), _) => Assignment::from_json(document),
         (Edit::Fields(fields), _) => Ok(Assignment::from_hash(fields)),
-        (Edit::Keep | Edit::Remove, _) => Ok(Vec::new()),
+        (Edit::Keep | Edit::Remove | Edit::Splice { .. }, _) => Ok(Vec::new()),
     }
 }
 

@@ -5,6 +5,7 @@
 //! comes between those of one write.
 
 mod fields;
+mod look;
 mod row_edits;
 mod sql_writer;
 mod table_writer;
@@ -19,6 +20,7 @@ pub use trace::{Changes, Probe, RowQuery, Target};
 use super::link::Link;
 use super::plan::Plan;
 use super::{Fault, Locking, Pending, Step};
+use crate::clock::Moment;
 use crate::error::Result;
 use crate::key::{ByIdentity, Scope};
 use crate::op::{Answer, Op};
@@ -37,6 +39,7 @@ pub struct Stage<'a> {
     pub plans: &'a [Plan],
     pub locking: Locking,
     pub limit_bytes: usize,
+    pub now: Moment,
     pub affected: Vec<Scope>,
 }
 
@@ -81,6 +84,15 @@ impl Stage<'_> {
             for ((write, _), outcome) in round.into_iter().zip(self.run_round(&steps).await?) {
                 match (outcome, &mut answers[write]) {
                     (Ok(answer), Ok(so_far)) => so_far.push(answer),
+                    // It has only looked so far, so its other steps can just be left out.
+                    (Err(refusal), Ok(so_far))
+                        if writes[write].steps[..=so_far.len()]
+                            .iter()
+                            .all(|it| it.op.only_looks()) =>
+                    {
+                        runs.iter_mut().for_each(|run| run.retain(|(other, _)| *other != write));
+                        answers[write] = Err(refusal);
+                    }
                     // Its other steps must be undone, which takes the whole transaction.
                     (Err(refusal), _) if writes[write].steps.len() > 1 => {
                         return Err(Fault::refused(refusal));
@@ -99,6 +111,9 @@ impl Stage<'_> {
         steps: &[&Step],
     ) -> std::result::Result<Vec<Result<Answer>>, Fault> {
         let route = self.router.route(steps[0].key.place.route);
+        if steps[0].op.only_looks() {
+            return Ok(vec![self.look(route, steps[0]).await?]);
+        }
         steps.iter().for_each(|step| route.cover(step.key.place, &mut self.affected));
         match &self.plans[route.id.index()].writer {
             Writer::Table(writer) => writer.apply(self, route, steps).await,
@@ -140,6 +155,8 @@ impl Stage<'_> {
     /// An irregular key may be another's row, and a trigger may change a row that was read.
     fn may_share(&self, route: &Route, step: &Step) -> bool {
         let Writer::Table(writer) = &self.plans[route.id.index()].writer else { return false };
-        !step.key.place.irregular && (step.op.is_blind() || !writer.has_triggers())
+        !step.key.place.irregular
+            && !step.op.only_looks()
+            && (step.op.is_blind() || !writer.has_triggers())
     }
 }

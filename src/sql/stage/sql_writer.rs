@@ -1,14 +1,15 @@
 //! Writes on a SQL route: from an op to the inputs of the route's own statements.
 
 use super::{Changes, Stage, Target, fields};
+use crate::clock::Moment;
 use crate::error::{self, Error, excerpt};
 use crate::op::{Answer, Decision, Edit, Op, counter};
-use crate::route::{Assignment, Cell, Collector, Column, Route};
+use crate::route::{Assignment, Cell, Column, Route};
 use crate::sql::dialect::Dialect;
 use crate::sql::link::Row;
 use crate::sql::statement::Statement;
-use crate::sql::{Fault, FaultKind, Step};
-use crate::value::{Found, Packed};
+use crate::sql::{Fault, Step};
+use crate::value::{Packed, Value};
 
 const NO_ROW: &str = "the statement matched no row";
 
@@ -107,30 +108,28 @@ impl Mutation {
             if let Some(target) = &self.target {
                 locked = Some(target.lock(stage, &key).await?);
             }
-            row = read(stage, route, &key).await?;
+            row = stage.read(route, &key, None).await?;
         }
+        let is_expired = row.as_ref().is_some_and(|(value, _)| value.found().deadline <= stage.now);
+        let (current, row) = row.filter(|_| !is_expired).unzip();
+        let current = current.unwrap_or_else(|| route.shape.empty());
+        let Decision { edit, deadline, answer } = op.decide(current.found())?;
+        let edit = match (edit, deadline, current.view()) {
+            (Edit::Keep, None, _) => return Ok(answer),
+            // Only the expiry changes, but there is just the one statement.
+            (Edit::Keep, _, Value::String(bytes)) => Edit::Put(bytes.to_vec().into()),
+            (edit, ..) => edit,
+        };
+        // A row that appears now was not locked, so the statement must not meet it.
         if self.target.as_ref().is_some_and(|it| !it.may_insert)
             && locked.as_ref().is_some_and(Vec::is_empty)
         {
-            // A row that appears now was not locked, so the statement must not meet it.
-            let decision = op.decide(Found::lasting(
-                row.map_or_else(|| route.shape.empty(), |it| it.0).view(),
-            ))?;
-            return if decision.edit == Edit::Keep {
-                Ok(decision.answer)
-            } else {
-                Err(route.refusal(NO_ROW).into())
-            };
+            return Err(route.refusal(NO_ROW).into());
         }
-        let current = row.as_ref().map_or_else(|| route.shape.empty(), |it| it.0.clone());
-        let Decision { edit, answer, .. } = op.decide(Found::lasting(current.view()))?;
-        if edit != Edit::Keep {
-            let row = row.as_ref().map(|it| &it.1[..]);
-            let values = self
-                .values(route, key, &edit, row, locked.as_deref())
-                .map_err(|cause| route.refusal(cause))?;
-            self.run_on_a_row(stage, route, &values).await?;
-        }
+        // Nothing of an expired key comes back with the new one.
+        let locked = if is_expired { Some(&[][..]) } else { locked.as_deref() };
+        let values = self.values(route, key, (&edit, deadline), row.as_deref(), locked);
+        self.run_on_a_row(stage, route, &values.map_err(|cause| route.refusal(cause))?).await?;
         Ok(answer)
     }
 
@@ -154,7 +153,7 @@ impl Mutation {
         stage.link.script("SAVEPOINT counter").await?;
         let attempt = async {
             self.run_on_a_row(stage, route, &values).await?;
-            let value = read(stage, route, &key).await?.map_or(Packed::NIL, |it| it.0);
+            let value = stage.read(route, &key, None).await?.map_or(Packed::NIL, |it| it.0);
             let sum = counter(value.view(), field)?;
             route.check_min(delta < 0, sum)?;
             Ok(Answer::Integer(sum))
@@ -178,7 +177,7 @@ impl Mutation {
         &self,
         route: &Route,
         mut values: Row,
-        edit: &Edit,
+        (edit, deadline): (&Edit, Option<Moment>),
         row: Option<&[Cell]>,
         locked: Option<&[Row]>,
     ) -> Result<Row, String> {
@@ -206,6 +205,12 @@ impl Mutation {
             }
         }
         for Column { name, kind, .. } in inputs {
+            if let Some(deadline) =
+                deadline.filter(|_| shape.expires.as_ref().is_some_and(|it| it.name == *name))
+            {
+                values.push(shape.expiry_cell(deadline)?);
+                continue;
+            }
             let whole = whole.as_ref().filter(|_| name == "value");
             values.push(match whole.or(given.iter().rfind(|field| field.name == *name)) {
                 Some(field) => field.cell(kind)?,
@@ -255,21 +260,4 @@ impl Mutation {
             matched => matched,
         })
     }
-}
-
-/// What the route's `read` gives inside the transaction: the value, and its last row.
-async fn read(
-    stage: &mut Stage<'_>,
-    route: &Route,
-    key: &[Cell],
-) -> Result<Option<(Packed, Row)>, Fault> {
-    let (mut value, mut last) = (Collector::default(), Vec::new());
-    let mut each = |_, row: Row, outcome: Result<(), String>| {
-        value.add(&route.shape, outcome.map(|()| &row[..]), stage.limit_bytes);
-        last = row;
-    };
-    stage.plans[route.id.index()].read.run(stage.link, &[key.to_vec()], &mut each).await?;
-    let value =
-        value.finish().map_err(|cause| Fault::new(FaultKind::Data, route.trouble(&cause)))?;
-    Ok(value.map(|value| (value, last)))
 }

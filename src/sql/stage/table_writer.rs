@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::row_edits::{RowEdits, Verb};
 use super::{Stage, fields};
+use crate::clock::Moment;
 use crate::error::{self, Error};
 use crate::op::{self, Answer, Edit, Op, counter};
 use crate::route::{Cell, Change, Column, Image, Route, TableEffects};
@@ -13,7 +14,7 @@ use crate::sql::dialect::Dialect;
 use crate::sql::link::{Link, Row};
 use crate::sql::lookup::Lookup;
 use crate::sql::{Fault, FaultKind, Locking, Step};
-use crate::value::{Found, Packed, Value};
+use crate::value::{Packed, Value};
 
 pub struct TableWriter {
     edits: RowEdits,
@@ -44,7 +45,7 @@ impl TableWriter {
     ) -> TableWriter {
         let watches_values = watched.iter().any(|it| key.iter().all(|key| key.name != it.name));
         let others = watched.into_iter().filter(|it| route.shape.position(&it.name).is_none());
-        let columns: Vec<Column> = route.shape.columns.iter().cloned().chain(others).collect();
+        let columns: Vec<Column> = route.shape.selected().into_iter().chain(others).collect();
         let lock = |locking| Lookup::of_table(dialect, table, key, columns.clone(), Some(locking));
         TableWriter {
             edits: RowEdits { dialect, table: table.clone(), key: key.to_vec() },
@@ -92,7 +93,8 @@ impl TableWriter {
         let mut groups = BTreeMap::<(Verb, Vec<usize>), Vec<Row>>::new();
         let (mut answers, mut reread) = (Vec::new(), Vec::new());
         for (index, step) in steps.iter().enumerate() {
-            let decision = self.decide(route, &step.op, &keys[index], old[index].as_deref());
+            let decision =
+                self.decide(route, &step.op, &keys[index], old[index].as_deref(), stage.now);
             if let Ok(Decision { verb: Some(verb), cells, .. }) = &decision {
                 let values = keys[index].iter().chain(cells.values()).cloned().collect();
                 groups.entry((*verb, cells.keys().copied().collect())).or_default().push(values);
@@ -108,7 +110,7 @@ impl TableWriter {
         }
         for ((verb, positions), rows) in groups {
             let columns: Vec<_> =
-                positions.iter().map(|&at| route.shape.columns[at].clone()).collect();
+                positions.iter().map(|&at| self.locks[0].columns[at].clone()).collect();
             self.edits.run(stage.link, verb, &columns, &rows).await?;
         }
         let keys: Vec<_> = reread.iter().map(|&index| keys[index].clone()).collect();
@@ -153,20 +155,45 @@ impl TableWriter {
         op: &Op,
         key: &[Cell],
         old: Option<&[Cell]>,
+        now: Moment,
     ) -> error::Result<Decision> {
-        let decision = |verb, cells, answer| Ok(Decision { verb, cells, answer });
+        let (shape, decision) =
+            (&route.shape, |verb, cells, answer| Ok(Decision { verb, cells, answer }));
+        let live =
+            old.filter(|row| shape.expiry(row).ok().flatten().is_none_or(|expiry| now < expiry));
         if matches!(op, Op::Delete) {
-            let count = Answer::Integer(old.is_some().into());
-            return decision(old.map(|_| Verb::Delete), BTreeMap::new(), count);
+            return decision(
+                old.map(|_| Verb::Delete),
+                BTreeMap::new(),
+                Answer::Integer(live.is_some().into()),
+            );
         }
-        let current =
-            old.filter(|_| !op.is_blind()).map_or(Packed::NIL, |row| route.shape.pack(row));
-        let op::Decision { edit, answer, .. } = op.decide(Found::lasting(current.view()))?;
-        if edit == Edit::Keep {
+        let current = live.filter(|_| !op.is_blind()).map_or(Packed::NIL, |row| shape.pack(row));
+        let op::Decision { edit, mut deadline, answer } = op.decide(current.found())?;
+        if edit == Edit::Keep && deadline.is_none() {
             return decision(None, BTreeMap::new(), answer);
         }
         check_min(route, op, &edit, &answer)?;
-        let cells = self.cells(route, &edit, key, old).map_err(|cause| route.refusal(cause))?;
+        let mut cells =
+            self.cells(route, &edit, key, live).map_err(|cause| route.refusal(cause))?;
+        // Nothing of an expired key comes back with the new one.
+        if old.is_some() && live.is_none() {
+            deadline.get_or_insert(Moment::NEVER);
+            let is_value =
+                |column: &Column| !column.generated && self.key_position(&column.name).is_none();
+            for (position, _) in
+                shape.columns.iter().enumerate().filter(|(_, column)| is_value(column))
+            {
+                cells.entry(position).or_insert(Cell::Null);
+            }
+        }
+        if let Some((deadline, column)) = deadline.zip(shape.expires.as_ref()) {
+            shape.position(&column.name).inspect(|position| _ = cells.remove(position));
+            cells.insert(
+                shape.columns.len(),
+                shape.expiry_cell(deadline).map_err(|cause| route.refusal(cause))?,
+            );
+        }
         match old {
             Some(_) => decision((!cells.is_empty()).then_some(Verb::Update), cells, answer),
             None if self.inserts => decision(Some(Verb::Insert), cells, answer),

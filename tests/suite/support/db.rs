@@ -117,6 +117,37 @@ impl Db {
         self.connect().run(sql)
     }
 
+    /// Makes the table of [`super::Forebay::with_users`], and returns its configuration.
+    pub fn users(&self, settings: &str) -> String {
+        self.run(
+            "CREATE TABLE users (id INT PRIMARY KEY, name VARCHAR(20) UNIQUE, visits INT);
+                  INSERT INTO users VALUES (1, 'Ada', 0), (2, 'Bob', 0)",
+        );
+        format!(
+            "{settings}
+            [database]
+            url = '$URL'
+            timeout = '30s'
+            [[route]]
+            key = 'user:{{id}}'
+            table = 'users'
+            format = 'hash'
+            writes = 'through'
+            deletes = true
+            [[route]]
+            key = 'name:{{id}}'
+            table = 'users'
+            columns = ['name']
+            writes = 'through'
+            inserts = true
+            [[route]]
+            key = 'seen:{{id}}'
+            table = 'users'
+            columns = ['name']
+        "
+        )
+    }
+
     /// Fills `table (id, name)` with rows 1 to `count`, named `n1`, `n2`...
     pub fn fill(&self, table: &str, count: usize) {
         let digits = "(SELECT 0 AS d UNION ALL SELECT 1 UNION ALL SELECT 2 UNION ALL SELECT 3 UNION ALL SELECT 4 \

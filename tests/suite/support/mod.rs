@@ -2,12 +2,14 @@ mod client;
 mod db;
 mod process;
 mod proxy;
+mod redis;
 mod relay;
 
 pub use client::{Client, Reply};
 pub use db::{Db, Engine, Sql};
-pub use process::{Process, eventually, free_port};
+pub use process::{Process, eventually, free_port, run};
 pub use proxy::{Forebay, check};
+pub use redis::{Certificates, Cluster, Redis};
 pub use relay::Relay;
 
 pub fn server_address(variable: &str) -> String {

@@ -69,6 +69,13 @@ impl Forebay {
         Forebay { process, address, log }
     }
 
+    /// In front of a SQLite table `users`, with `settings` at the top level. Its routes are
+    /// `user:{id}`, a hash whose DEL deletes; `name:{id}`, which writes; and the read-only `seen:{id}`.
+    pub fn with_users(settings: &str) -> (Forebay, Db) {
+        let db = Db::sqlite();
+        (Forebay::serve(&db, &db.users(settings)), db)
+    }
+
     pub fn client(&self) -> Client {
         Client::connect(self.address)
     }

@@ -1,0 +1,189 @@
+//! Redis Cluster: the map of slots, and redirects. Clients never see MOVED or ASK.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::link::NOT_SENT;
+use super::{Node, Request, Response, Topology, Upstream, Variant, Via};
+use crate::config::Address;
+use crate::error::{Error, Result};
+use crate::resp::Raw;
+
+pub const POLL_PERIOD: Duration = Duration::from_secs(1);
+const SLOTS: usize = 16384;
+/// After this many redirects in a row, the next ones wait for the cluster to settle.
+const PROMPT_ROUNDS: usize = 3;
+const PAUSE: Duration = Duration::from_millis(10);
+
+const UNSETTLED: Error = Error::fixed("ERR the key's slot is being moved; the command was not run");
+
+/// Commands that stay together, until they have their replies.
+struct Unit {
+    slot: Option<u16>,
+    request: Request,
+    /// Where an ASK sent it.
+    asked_at: Option<Arc<Node>>,
+    response: Option<Response>,
+}
+
+impl Upstream {
+    pub(super) async fn ask_cluster(&self) -> Result<()> {
+        let mut candidates: Vec<_> =
+            self.topology.read().known.iter().map(|(_, node)| node.clone()).collect();
+        candidates.extend(self.seeds.iter().cloned());
+        fastrand::shuffle(&mut candidates);
+        let mut failure = Error::request("no node of the cluster answers, or none has slots");
+        for node in candidates {
+            match timeout(POLL_PERIOD, node.ask(0, &["CLUSTER", "NODES"])).await {
+                Ok(Ok(reply)) if self.adopt(&node, Raw(&reply).text()) => return Ok(()),
+                Ok(Err(error)) => failure = error,
+                _ => {}
+            }
+        }
+        Err(failure)
+    }
+
+    /// Takes CLUSTER NODES, which unlike CLUSTER SLOTS lists a node that is yet to get its first slot.
+    fn adopt(&self, source: &Node, listing: &str) -> bool {
+        let mut old = self.topology.write();
+        let mut new = Topology { slots: vec![None; SLOTS], ..Topology::default() };
+        for line in listing.lines() {
+            let words: Vec<_> = line.split(' ').collect();
+            let Some((names, ranges)) =
+                words.get(1).and_then(|it| names(it, source)).zip(words.get(8..))
+            else {
+                continue;
+            };
+            let kept = old
+                .known
+                .iter()
+                .find(|(_, node)| node.address == names[0])
+                .map(|(_, node)| node.clone());
+            let node = kept.unwrap_or_else(|| Node::new(names[0].clone(), self.dialer.clone()));
+            for (first, last) in
+                ranges.iter().map(|range| range.split_once('-').unwrap_or((range, range)))
+            {
+                let range = first.parse::<usize>().ok().zip(last.parse::<usize>().ok());
+                range
+                    .and_then(|(first, last)| new.slots.get_mut(first..=last))
+                    .unwrap_or_default()
+                    .fill(Some(node.clone()));
+            }
+            new.known.extend(names.into_iter().map(|name| (name, node.clone())));
+        }
+        for owner in new.slots.iter().flatten() {
+            if !new.masters.iter().rev().any(|master| Arc::ptr_eq(master, owner)) {
+                new.masters.push(owner.clone());
+            }
+        }
+        let is_usable = !new.masters.is_empty();
+        if is_usable {
+            *old = new;
+        }
+        is_usable
+    }
+
+    pub(super) async fn send_to_cluster(
+        self: Arc<Self>,
+        via: Via,
+        variant: Variant,
+        request: Request,
+    ) -> Response {
+        let unit = |(slot, request)| Unit { slot, request, asked_at: None, response: None };
+        let mut units: Vec<Unit> = request.into_units().into_iter().map(unit).collect();
+        let mut give_up_at = None;
+        for round in 1.. {
+            let open = units.iter_mut().filter(|unit| unit.response.is_none());
+            let sent: Vec<_> =
+                open.map(|unit| (self.send_unit(&via, variant, unit), unit)).collect();
+            for (response, unit) in sent {
+                unit.response =
+                    Some(response.await).filter(|response| !self.redirects(unit, response));
+            }
+            if units.iter().all(|unit| unit.response.is_some()) || matches!(via, Via::Pinned(_)) {
+                break;
+            }
+            if Instant::now() > *give_up_at.get_or_insert(Instant::now() + self.dialer.timeout) {
+                break;
+            }
+            if round >= PROMPT_ROUNDS {
+                sleep(PAUSE).await;
+            }
+        }
+        let mut all = Response::default();
+        for Unit { response, request, .. } in units {
+            let error = if matches!(via, Via::Pinned(_)) { NOT_SENT } else { UNSETTLED };
+            response
+                .unwrap_or_else(|| Response::failed(request.commands, &error))
+                .replies()
+                .for_each(|it| all.push(it));
+        }
+        all
+    }
+
+    fn send_unit(
+        &self,
+        via: &Via,
+        variant: Variant,
+        unit: &mut Unit,
+    ) -> impl Future<Output = Response> + use<> {
+        match unit.asked_at.take() {
+            Some(node) => {
+                node.send(via, variant, unit.request.clone().after(Request::of(None, ["ASKING"])))
+            }
+            None => self.master(unit.slot).send(via, variant, unit.request.clone()),
+        }
+    }
+
+    /// Whether the unit did not run and must go again. In a transaction, a redirect for any of its
+    /// commands aborts them all.
+    fn redirects(&self, unit: &mut Unit, response: &Response) -> bool {
+        let Some(line) = response.replies().find_map(Raw::error_line) else { return false };
+        let line = String::from_utf8_lossy(line);
+        let (is_ask, target) = match line.split(' ').collect::<Vec<_>>()[..] {
+            ["TRYAGAIN", "Multiple", "keys", ..] => return true,
+            [code @ ("MOVED" | "ASK"), slot, target] if slot.parse().ok() == unit.slot => {
+                (code == "ASK", target)
+            }
+            _ => {
+                if line == NOT_SENT.line() || line.starts_with("CLUSTERDOWN") {
+                    self.suspicion.notify_one();
+                }
+                return false;
+            }
+        };
+        // A script can return any error, so we go only to nodes that the cluster itself lists.
+        let (target, mut topology) = (Address::parse(target, 0), self.topology.write());
+        let node = topology
+            .known
+            .iter()
+            .find(|(name, _)| Some(name) == target.as_ref())
+            .map(|(_, node)| node.clone());
+        if !is_ask || node.is_none() {
+            self.suspicion.notify_one();
+        }
+        match (is_ask, unit.slot) {
+            (false, Some(slot)) if node.is_some() => topology.slots[usize::from(slot)] = node,
+            _ => unit.asked_at = node,
+        }
+        true
+    }
+}
+
+/// From `ip:port@bus,hostname`. A certificate names the host, so that comes first.
+fn names(field: &str, source: &Node) -> Option<Vec<Address>> {
+    let mut address =
+        Address::parse(field.split('@').next()?, 0).filter(|address| address.port != 0)?;
+    if address.host.is_empty() {
+        address.host.clone_from(&source.address.host);
+    }
+    let host = field.split(',').nth(1).filter(|host| !host.is_empty() && !host.contains('='));
+    Some(
+        host.map(|host| Address { host: host.into(), port: address.port })
+            .into_iter()
+            .chain([address])
+            .collect(),
+    )
+}

@@ -1,0 +1,101 @@
+//! Real Redis servers of a test's own.
+
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+use super::{Client, Process, eventually, free_port, run};
+
+pub struct Redis {
+    pub port: u16,
+    _process: Process,
+    _directory: TempDir,
+}
+
+impl Redis {
+    pub fn start() -> Redis {
+        Redis::configured(free_port(), "save ''", &[])
+    }
+
+    /// It takes connections on `port` when this returns.
+    pub fn configured(port: u16, settings: &str, flags: &[&str]) -> Redis {
+        let directory = TempDir::new().unwrap();
+        let file = directory.path().join("redis.conf");
+        std::fs::write(&file, format!("bind 127.0.0.1\nport {port}\n{settings}\n")).unwrap();
+        let mut command = Command::new("redis-server");
+        command.arg(file).args(flags).current_dir(directory.path()).stdout(Stdio::null());
+        let _process = Process::spawn(&mut command);
+        eventually("Redis is up", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+        Redis { port, _process, _directory: directory }
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect(("127.0.0.1", self.port))
+    }
+
+    /// Forebay's `[redis]` for this server.
+    pub fn settings(&self) -> String {
+        format!("[redis]\nurl = 'redis://127.0.0.1:{}'\ntimeout = '30s'\n", self.port)
+    }
+}
+
+/// Three masters.
+pub struct Cluster(pub Vec<Redis>);
+
+impl Cluster {
+    pub fn start() -> Cluster {
+        let mut nodes: Vec<Redis> = Vec::new();
+        for slots in ["0 5460", "5461 10922", "10923 16383"] {
+            let bus = free_port();
+            let settings = format!(
+                "save ''\ncluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 60000"
+            );
+            let node = Redis::configured(free_port(), &settings, &[]);
+            node.client().expect(&format!(
+                "CLUSTER SET-CONFIG-EPOCH {} => OK \n CLUSTER ADDSLOTSRANGE {slots} => OK",
+                nodes.len() + 1
+            ));
+            for other in &nodes {
+                other.client().expect(&format!("CLUSTER MEET 127.0.0.1 {} {bus} => OK", node.port));
+            }
+            nodes.push(node);
+        }
+        eventually("the cluster has formed", || {
+            nodes.iter().all(|it| it.client().call("CLUSTER INFO").contains("cluster_state:ok"))
+        });
+        Cluster(nodes)
+    }
+
+    pub fn settings(&self) -> String {
+        self.0[0].settings().replace("redis://", "redis+cluster://")
+    }
+}
+
+/// An authority `ca`, and `own`, which it signed for 127.0.0.1 and localhost.
+pub struct Certificates(TempDir);
+
+impl Certificates {
+    pub fn new() -> Certificates {
+        let directory = TempDir::new().unwrap();
+        for (name, more) in [
+            ("ca", ""),
+            (
+                "own",
+                "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,DNS:localhost",
+            ),
+        ] {
+            let arguments = format!(
+                "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.crt {more}"
+            );
+            run(Command::new("openssl")
+                .args(arguments.split_whitespace())
+                .current_dir(directory.path()));
+        }
+        Certificates(directory)
+    }
+
+    /// Replaces `$CERTS` with their directory.
+    pub fn fill(&self, text: &str) -> String {
+        text.replace("$CERTS", self.0.path().to_str().unwrap())
+    }
+}
