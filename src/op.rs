@@ -43,6 +43,8 @@ pub enum Op {
         field: Option<Bytes>,
         delta: Bytes,
     },
+    /// GETEX with a bad time, which Redis minds only if the key holds a string.
+    FailIfSet(Error),
     /// A read inside a transaction, which sees that transaction's writes.
     Read,
     /// Fails with [`CHANGED`] unless the key still holds this.
@@ -184,6 +186,9 @@ impl Op {
                 let answer = Answer::Integer(gone.len() as i64);
                 let edits: Vec<_> = gone.into_iter().map(|name| (name.clone(), None)).collect();
                 Ok((if edits.is_empty() { Edit::Keep } else { Edit::Fields(edits) }, answer))
+            }
+            Op::FailIfSet(error) => {
+                current.string()?.map_or(Ok((Edit::Keep, Answer::Nil)), |_| Err(error.clone()))
             }
             Op::Take => Ok((Edit::Remove, Answer::string_of(current)?)),
             Op::Splice { at, bytes } => splice(current, *at, bytes),

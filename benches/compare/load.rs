@@ -7,7 +7,8 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::servers::Server;
+use crate::report::Rounds;
+use crate::servers::{ROWS, Server};
 
 pub const CONNECTIONS: usize = 50;
 pub const RUN: Duration = Duration::from_secs(2);
@@ -86,7 +87,26 @@ pub fn zipf(count: u32, exponent: f64) -> Vec<u32> {
     (0..8 * count).map(|_| draw(fastrand::f64())).collect()
 }
 
+pub fn each_key_once(server: &Server, exchange: Exchange) {
+    Load { exchange, connections: CONNECTIONS, depth: 64, limit: NO_LIMIT }.run(server, 0..ROWS);
+}
+
 impl Load<'_> {
+    /// Prints a row of requests per CPU-second of each server.
+    pub fn against(
+        label: &str,
+        target: Option<f64>,
+        servers: &[Server],
+        exchange: Exchange,
+        depth: usize,
+        ids: &[u32],
+    ) {
+        let load = Load { exchange, connections: CONNECTIONS, depth, limit: RUN };
+        let measure =
+            |index: usize| load.run(&servers[index], ids.iter().copied().cycle()).per_cpu_second;
+        Rounds::compare(label, target, servers.len(), measure);
+    }
+
     /// Runs until the keys or the time run out.
     pub fn run(&self, server: &Server, ids: impl Iterator<Item = u32>) -> Measured {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();

@@ -6,6 +6,7 @@ mod cold;
 mod hits;
 mod load;
 mod memory;
+mod plain;
 mod report;
 mod servers;
 #[allow(dead_code, reason = "shared with the tests, which use more of it")]
@@ -19,8 +20,13 @@ use servers::Postgres;
 
 type Benchmark = fn(&Postgres);
 
-const BENCHMARKS: &[(&str, Benchmark)] =
-    &[("hits", hits::run), ("cold", cold::run), ("memory", memory::run)];
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("hits", hits::run),
+    ("cold", cold::run),
+    ("memory", memory::run),
+    ("built-in", plain::built_in),
+    ("pass-through", plain::pass_through),
+];
 
 fn main() {
     let wanted: Vec<String> =

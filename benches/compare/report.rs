@@ -1,5 +1,7 @@
 //! Interleaved rounds, and their medians.
 
+use crate::servers::Server;
+
 fn rounds() -> usize {
     std::env::var("ROUNDS").map_or(5, |count| count.parse().expect("ROUNDS is a number"))
 }
@@ -31,7 +33,7 @@ impl Rounds {
         Rounds(figures).print(label, target);
     }
 
-    /// Prints the medians, and the median over the rounds of Forebay's ratio to the best peer.
+    /// Prints the medians, and the median over the rounds of Forebay's ratio to that round's best peer.
     fn print(&self, label: &str, target: Option<f64>) {
         let best_peer =
             |round: usize| self.0[1..].iter().map(|peer| peer[round]).fold(0.0, f64::max);
@@ -47,6 +49,15 @@ impl Rounds {
 /// `ONLY` picks the rows whose label holds it.
 pub fn is_wanted(label: &str) -> bool {
     label.contains(&std::env::var("ONLY").unwrap_or_default())
+}
+
+/// For rows that compare `servers`.
+pub fn heading_for(title: &str, servers: &[Server]) {
+    let names = servers.iter().map(|server| server.name.as_str());
+    heading(
+        title,
+        &["work"].into_iter().chain(names).chain(["ratio", "target"]).collect::<Vec<_>>(),
+    );
 }
 
 pub fn heading(title: &str, columns: &[&str]) {

@@ -73,6 +73,22 @@ impl Server {
         peers
     }
 
+    /// twemproxy, if it is installed.
+    pub fn twemproxy(directory: &Path, upstream: &Server, cores: Cores) -> Option<Server> {
+        let program = ["nutcracker", "/usr/sbin/nutcracker"]
+            .into_iter()
+            .find(|it| Command::new(it).arg("-V").output().is_ok())?;
+        let (port, path) = (free_port(), directory.join("twemproxy.yml"));
+        let pool = format!(
+            "pool:\n  listen: 127.0.0.1:{port}\n  redis: true\n  servers:\n   - 127.0.0.1:{}:1\n",
+            upstream.port
+        );
+        fs::write(&path, pool).unwrap();
+        let mut command = cores.command(program);
+        command.args(["-a", "127.0.0.1", "-s", &free_port().to_string(), "-c"]).arg(path);
+        Some(Server::start("twemproxy", port, command.stderr(Stdio::null())))
+    }
+
     fn peer(name: &str, program: &str, major: u32, cores: Cores) -> Option<Server> {
         let path = from_conda(program, major).unwrap_or_else(|| {
             println!(

@@ -27,7 +27,7 @@ pub struct Client {
     pub local: SocketAddr,
     pub connected: Moment,
     pub(super) profile: Mutex<Profile>,
-    /// The largest reply of its last batch from the upstream.
+    /// Its largest reply from the upstream, halved for each batch since.
     reply_bytes: AtomicUsize,
     is_dismissed: AtomicBool,
     is_killed: AtomicBool,
@@ -106,7 +106,7 @@ impl Client {
     }
 
     pub(super) fn note_reply_bytes(&self, bytes: usize) {
-        self.reply_bytes.store(bytes, Relaxed);
+        self.reply_bytes.store(bytes.max(self.reply_bytes() / 2), Relaxed);
     }
 
     pub fn is_dismissed(&self) -> bool {

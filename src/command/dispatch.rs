@@ -107,6 +107,13 @@ impl<'a> Turn<'a> {
             self.session.is_finished = true;
             return Ok(());
         }
+        if args.is(0, "exec")
+            && let Err(error) = self.admit(command, args)
+        {
+            self.session.queue = None;
+            self.end_watches(false);
+            return Err(Error::aborted(&error).into());
+        }
         if self.session.queue.is_some() && !command.is_some_and(|it| it.ends_queueing(args)) {
             return self.enqueue(command, args);
         }

@@ -13,7 +13,7 @@ use crate::resp::{Args, Out};
 use crate::upstream::{Request, Response, Spec, Upstream, Variant, Via};
 
 /// A shared connection is read whether or not the client reads, so a client may have only so many
-/// bytes of replies on their way. Each is expected to be as large as its last, and at least this.
+/// bytes of replies on their way. Each is expected to be like its recent ones, and at least this.
 const READ_REPLY_BYTES: usize = 32 << 10;
 const WRITE_REPLY_BYTES: usize = 4 << 10;
 
@@ -46,7 +46,7 @@ impl Session {
                 client.note_reply_bytes(
                     response.replies().map(|reply| reply.0.len()).max().unwrap_or_default(),
                 );
-                out.raw(&response.bytes);
+                out.adopt(response.bytes);
             }
         });
         self.replies.defer(
@@ -90,7 +90,9 @@ impl<'a> Turn<'a> {
         }
         batch.origin.get_or_insert_with(|| Origin::new(args, now));
         batch.writes |= writes;
+        let before = batch.request.size();
         batch.request.add(slot.or(upstream.is_cluster().then_some(0)), args.from(0));
+        replies.expect(batch.request.size() - before);
         replies.expect(client.reply_bytes().max(if writes {
             WRITE_REPLY_BYTES
         } else {

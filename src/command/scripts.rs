@@ -21,7 +21,7 @@ const GUARD: &str = "\
     local redis, server, _G, getfenv, setfenv, load, loadstring = (function() \
       local real, declared, guarded = redis, {}, {} \
       local keyless = {time = true, ping = true, echo = true, publish = true} \
-      local roaming = {sort = true, sort_ro = true, migrate = true} \
+      local roaming = {sort = true, sort_ro = true, migrate = true, georadius = true, georadiusbymember = true} \
       for _, key in ipairs(KEYS) do declared[key] = true end \
       local function allows(name, ...) \
         name = string.lower(tostring(name)) \

@@ -156,9 +156,13 @@ impl Session {
         self.is_finished
     }
 
+    pub fn is_parked(&self) -> bool {
+        self.replies.pending(Blocks::Parked) > 0
+    }
+
     /// The client has gone or must go, so a command that could wait for ever is to end.
     pub fn hang_up(&mut self) {
-        if self.replies.pending(Blocks::Parked) > 0 {
+        if self.is_parked() {
             self.parking.hang_up();
         }
     }

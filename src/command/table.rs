@@ -18,6 +18,8 @@ pub struct Command {
     pub name: &'static str,
     /// How many words, the name included; if negative, how many at least.
     pub arity: i32,
+    /// The names and arities that its second word may have; empty if the handler decides.
+    pub subcommands: &'static [(&'static str, i32)],
     pub keys: Keys,
     pub syntax: &'static str,
     pub summary: &'static str,
@@ -100,6 +102,7 @@ impl Command {
         Command {
             name,
             arity,
+            subcommands: &[],
             keys,
             syntax: syntax.trim_ascii(),
             summary,
@@ -117,6 +120,10 @@ impl Command {
 
     pub const fn keys(self, keys: Keys) -> Command {
         Command { keys, ..self }
+    }
+
+    pub const fn subcommands(self, subcommands: &'static [(&'static str, i32)]) -> Command {
+        Command { subcommands, ..self }
     }
 
     pub const fn access(self, access: Access) -> Command {
@@ -148,7 +155,14 @@ impl Command {
 
     #[inline]
     pub fn check_arity(&self, args: Args) -> Result<()> {
-        check_arity(self.name, self.arity, args)
+        check_arity(self.name, self.arity, args)?;
+        if self.subcommands.is_empty() { Ok(()) } else { self.check_subcommand(args) }
+    }
+
+    fn check_subcommand(&self, args: Args) -> Result<()> {
+        let found = self.subcommands.iter().find(|(name, _)| args.is(1, name));
+        let (name, arity) = found.ok_or_else(|| unknown_subcommand(args))?;
+        check_arity(&format!("{}|{name}", self.name), *arity, args)
     }
 
     #[inline]

@@ -141,8 +141,7 @@ impl Turn<'_> {
                 Via::Own(watches.remote.clone())
             }
         };
-        request
-            .add(slot.filter(|_| request.is_empty()), [&[b"WATCH".as_slice()], &keys[..]].concat());
+        request.add(slot, [&[b"WATCH".as_slice()], &keys[..]].concat());
         Ok(Some(upstream.route(via, variant, request)))
     }
 

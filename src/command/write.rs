@@ -51,6 +51,7 @@ impl Turn<'_> {
             };
             parts.push(match (first.take().unwrap_or_else(|| router.locate(db, key)), op) {
                 (Routed::Plain, op) => self.refuse_own_key(key).map(|()| Part::Plain(op))?,
+                (_, Some(Op::FailIfSet(error))) => return Err(error),
                 (Routed::Mistyped(_), op @ (None | Some(Op::Delete | Op::Expire { .. }))) => {
                     Part::Mistyped(op)
                 }

@@ -158,6 +158,9 @@ impl Keyspace {
     }
 
     pub fn swap(&self, a: usize, b: usize) {
+        if a == b {
+            return;
+        }
         self.exclusively(|| {
             (0..SHARDS).for_each(|shard| self.in_shard(shard, |shard| shard.swap(a, b)))
         });

@@ -77,7 +77,14 @@ impl Shard {
             (edit, _) => self.change(db, key, index, now, |item| {
                 item.deadline = deadline.unwrap_or(item.deadline);
                 match (edit, &mut item.content) {
-                    (Edit::Put(value), content) => *content = Content::String(value.into()),
+                    // Its memory is likely to be cold, and freeing it would cost a miss.
+                    (Edit::Put(value), Content::String(string))
+                        if (value.len()..=value.len() * 2).contains(&string.capacity()) =>
+                    {
+                        string.clear();
+                        string.extend_from_slice(&value);
+                    }
+                    (Edit::Put(value), content) => *content = Content::String(value.to_vec()),
                     (Edit::Splice { at, bytes }, Content::String(string)) => {
                         string.resize(string.len().max(at + bytes.len()), 0);
                         string[at..at + bytes.len()].copy_from_slice(&bytes);

@@ -51,8 +51,13 @@ impl<'a> Args<'a> {
         parse_integer(&self[index])
     }
 
+    /// As Redis compares a keyword: up to a NUL. Otherwise a word could mean more to the upstream
+    /// than it did to our checks.
     pub fn is(self, index: usize, keyword: &str) -> bool {
-        self.get(index).is_some_and(|word| word.eq_ignore_ascii_case(keyword.as_bytes()))
+        let split = self.get(index).and_then(|word| word.split_at_checked(keyword.len()));
+        split.is_some_and(|(head, rest)| {
+            head.eq_ignore_ascii_case(keyword.as_bytes()) && matches!(rest, [] | [0, ..])
+        })
     }
 
     pub fn to_owned(self) -> OwnedArgs {

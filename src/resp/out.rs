@@ -30,6 +30,15 @@ impl Out {
         self.bytes.extend_from_slice(bytes);
     }
 
+    /// As [`Self::raw`], with no copy if they are many and there are none before them.
+    pub fn adopt(&mut self, bytes: Vec<u8>) {
+        if self.bytes.is_empty() && bytes.len() > self.bytes.capacity() {
+            self.bytes = bytes
+        } else {
+            self.raw(&bytes)
+        }
+    }
+
     pub fn ok(&mut self) {
         self.raw(b"+OK\r\n");
     }

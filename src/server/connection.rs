@@ -99,7 +99,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     }
 
     fn watch_for_jam(&mut self, cx: &mut Context) -> Poll<io::Error> {
-        if self.session.replies.unsent().is_empty() || self.wants_input() {
+        if !self.is_backed_up() || self.wants_input() {
             return Poll::Pending;
         }
         self.jam.get_or_insert_with(|| Box::pin(sleep(JAM_LIMIT))).as_mut().poll(cx).map(|()| {
@@ -116,11 +116,16 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             && self.session.replies.unsent().is_empty()
     }
 
+    /// Whether only the client can end the wait: by reading, or by going away.
+    fn is_backed_up(&self) -> bool {
+        !self.session.replies.unsent().is_empty() || self.session.is_parked()
+    }
+
     fn wants_input(&self) -> bool {
         // Many clients send a whole pipeline before they read a byte. If we stopped reading when
         // their replies back up, each side would wait for the other.
-        let is_backed_up = !self.session.replies.unsent().is_empty();
-        let limit = if is_backed_up { self.session.request_limit() } else { READ_AHEAD_BYTES };
+        let limit =
+            if self.is_backed_up() { self.session.request_limit() } else { READ_AHEAD_BYTES };
         match self.progress {
             _ if self.has_input_ended => false,
             Progress::NeedsInput => true,

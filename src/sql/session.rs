@@ -125,8 +125,16 @@ impl Session for Connected {
         let transaction = self.link.begin(locking).await?;
         let Planned { router, plans, limit_bytes, clock, .. } = &*self.database;
         let (link, limit_bytes, now) = (&mut *self.link, *limit_bytes, clock.now());
-        let mut stage =
-            Stage { link, router, plans, locking, limit_bytes, now, affected: Vec::new() };
+        let mut stage = Stage {
+            link,
+            router,
+            plans,
+            locking,
+            limit_bytes,
+            now,
+            affected: Vec::new(),
+            absent: Vec::new(),
+        };
         let answers = stage.run(writes).await?;
         Ok(Staged { transaction, affected: stage.affected, answers })
     }

@@ -56,11 +56,7 @@ impl Upstream {
             else {
                 continue;
             };
-            let kept = old
-                .known
-                .iter()
-                .find(|(_, node)| node.address == names[0])
-                .map(|(_, node)| node.clone());
+            let kept = old.named(&names[0]).filter(|node| node.address == names[0]);
             let node = kept.unwrap_or_else(|| Node::new(names[0].clone(), self.dialer.clone()));
             for (first, last) in
                 ranges.iter().map(|range| range.split_once('-').unwrap_or((range, range)))
@@ -95,9 +91,12 @@ impl Upstream {
         let mut units: Vec<Unit> = request.into_units().into_iter().map(unit).collect();
         let mut give_up_at = None;
         for round in 1.. {
-            let open = units.iter_mut().filter(|unit| unit.response.is_none());
-            let sent: Vec<_> =
-                open.map(|unit| (self.send_unit(&via, variant, unit), unit)).collect();
+            let sent: Vec<_> = {
+                // One map for the whole round, or a later command on a key could get to its new owner first.
+                let topology = self.topology.read();
+                let open = units.iter_mut().filter(|unit| unit.response.is_none());
+                open.map(|unit| (topology.send(&via, variant, unit), unit)).collect()
+            };
             for (response, unit) in sent {
                 unit.response =
                     Some(response.await).filter(|response| !self.redirects(unit, response));
@@ -123,20 +122,6 @@ impl Upstream {
         all
     }
 
-    fn send_unit(
-        &self,
-        via: &Via,
-        variant: Variant,
-        unit: &mut Unit,
-    ) -> impl Future<Output = Response> + use<> {
-        match unit.asked_at.take() {
-            Some(node) => {
-                node.send(via, variant, unit.request.clone().after(Request::of(None, ["ASKING"])))
-            }
-            None => self.master(unit.slot).send(via, variant, unit.request.clone()),
-        }
-    }
-
     /// Whether the unit did not run and must go again. In a transaction, a redirect for any of its
     /// commands aborts them all.
     fn redirects(&self, unit: &mut Unit, response: &Response) -> bool {
@@ -156,11 +141,7 @@ impl Upstream {
         };
         // A script can return any error, so we go only to nodes that the cluster itself lists.
         let (target, mut topology) = (Address::parse(target, 0), self.topology.write());
-        let node = topology
-            .known
-            .iter()
-            .find(|(name, _)| Some(name) == target.as_ref())
-            .map(|(_, node)| node.clone());
+        let node = target.and_then(|target| topology.named(&target));
         if !is_ask || node.is_none() {
             self.suspicion.notify_one();
         }
@@ -169,6 +150,32 @@ impl Upstream {
             _ => unit.asked_at = node,
         }
         true
+    }
+}
+
+impl Topology {
+    fn send(
+        &self,
+        via: &Via,
+        variant: Variant,
+        unit: &mut Unit,
+    ) -> impl Future<Output = Response> + use<> {
+        // A WATCH may have been sent on by an ASK, and its EXEC must follow it.
+        let pinned = if let Via::Pinned(own) = via {
+            own.address().and_then(|it| self.named(&it))
+        } else {
+            None
+        };
+        match unit.asked_at.take().or(pinned) {
+            Some(node) => {
+                node.send(via, variant, unit.request.clone().after(Request::of(None, ["ASKING"])))
+            }
+            None => self.master(unit.slot).send(via, variant, unit.request.clone()),
+        }
+    }
+
+    fn named(&self, address: &Address) -> Option<Arc<Node>> {
+        self.known.iter().find(|(name, _)| name == address).map(|(_, node)| node.clone())
     }
 }
 

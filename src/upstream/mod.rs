@@ -63,6 +63,13 @@ struct Topology {
     epoch: i64,
 }
 
+impl Topology {
+    fn master(&self, slot: Option<u16>) -> &Arc<Node> {
+        slot.and_then(|slot| self.slots.get(usize::from(slot))?.as_ref())
+            .unwrap_or(&self.masters[0])
+    }
+}
+
 impl Upstream {
     /// Finds the masters, and learns their commands.
     pub async fn open(
@@ -168,9 +175,7 @@ impl Upstream {
     }
 
     pub fn master(&self, slot: Option<u16>) -> Arc<Node> {
-        let topology = self.topology.read();
-        let owner = slot.and_then(|slot| topology.slots.get(usize::from(slot))?.as_ref());
-        owner.unwrap_or(&topology.masters[0]).clone()
+        self.topology.read().master(slot).clone()
     }
 
     /// There is a reply for each command, which is an error if Redis gave none. Outside a cluster

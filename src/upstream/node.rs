@@ -39,6 +39,10 @@ pub enum Via {
 }
 
 impl Own {
+    pub(super) fn address(&self) -> Option<Address> {
+        self.0.lock().as_ref().map(|own| own.address.clone())
+    }
+
     /// Redis ends a blocked command when its connection closes.
     pub fn hang_up(&self) {
         *self.0.lock() = None;

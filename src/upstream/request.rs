@@ -60,6 +60,10 @@ impl Request {
         self.commands += 1;
     }
 
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.commands == 0
     }

@@ -112,8 +112,9 @@ impl Spec {
     }
 
     pub fn blocks(&self, args: Args) -> bool {
-        let options = || (1..args.count()).take_while(|&at| !args.is(at, "streams"));
-        self.blocks && (!self.name.starts_with("xread") || options().any(|at| args.is(at, "block")))
+        // A key named "block" only costs its client a connection.
+        self.blocks
+            && (!self.name.starts_with("xread") || (1..args.count()).any(|at| args.is(at, "block")))
     }
 
     /// Where its keys stand, or with `channels` everything that has a slot.
@@ -121,9 +122,12 @@ impl Spec {
         let specs = self.keys.iter().filter(|spec| channels || !spec.is_channel);
         let mut positions: SmallVec<_> =
             specs.filter_map(|spec| spec.positions(args)).flatten().collect();
-        // Redis leaves this one unspecified.
-        if self.name == "sort" {
-            positions.extend((3..args.count()).filter(|&at| args.is(at - 1, "store")));
+        // The specifications leave out SORT's destination, and find only the first of several.
+        if self.name == "sort" || self.name.starts_with("georadius") {
+            positions.extend(
+                (3..args.count())
+                    .filter(|&at| args.is(at - 1, "store") || args.is(at - 1, "storedist")),
+            );
         }
         positions
     }

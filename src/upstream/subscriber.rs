@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
 
 use super::dial::Incoming;
 use super::{Node, Request, Variant};
@@ -64,18 +65,29 @@ async fn relay(
         node.dialer.dial(&node.address, Variant { db: 0, protocol: Protocol::Resp3 }).await;
     let mut stream = stream.ok_or(io::ErrorKind::NotConnected)?;
     let (mut incoming, mut frame) = (Incoming::default(), Vec::new());
+    // While a command is under way: when it is overdue, and whether it has had an error.
+    let mut awaited: Option<(Instant, bool)> = None;
     loop {
         while incoming.take(&mut frame)? {
             let frame = std::mem::take(&mut frame);
-            _ = report
-                .send(if frame == b"+PONG\r\n" { Event::Done } else { Event::Frame(frame) })
-                .await;
+            let is_error = frame.starts_with(b"-");
+            // A busy server refuses the PING as well.
+            let is_done = frame == b"+PONG\r\n"
+                || is_error && awaited.is_some_and(|(_, has_failed)| has_failed);
+            awaited =
+                awaited.filter(|_| !is_done).map(|(due, has_failed)| (due, has_failed || is_error));
+            _ = report.send(if is_done { Event::Done } else { Event::Frame(frame) }).await;
         }
         tokio::select! {
-            filled = incoming.fill(&mut stream) => filled?,
+            biased;
             Some(command) = queue.recv() => {
                 stream.write_all(&command.bytes).await?;
                 stream.flush().await?;
+                awaited = Some((Instant::now() + node.dialer.timeout, false));
+            }
+            filled = incoming.fill(&mut stream) => filled?,
+            () = sleep_until(awaited.map_or_else(Instant::now, |(due, _)| due)), if awaited.is_some() => {
+                return Err(io::ErrorKind::TimedOut.into());
             }
         }
     }

@@ -58,6 +58,7 @@ fn so_do_their_passed_commands_and_scripts() {
     client.expect_pipelined(ON_ANY_KEYSPACE);
     redis.client().expect("SET other hidden => OK");
     client.call("AUTH shop pw-shop");
+    let nul = '\0';
     let sha = client.call(r#"SCRIPT LOAD 'return redis.call("get", ARGV[1])'"#);
     client.expect(&format!(
         r#"
@@ -65,6 +66,9 @@ fn so_do_their_passed_commands_and_scripts() {
         LMOVE shop:list other LEFT LEFT => !NOPERM key
         ZUNIONSTORE shop:z 1 other => !NOPERM key
         SORT shop:list GET o* => !NOPERM
+        SORT shop:list STORE{nul} other => !NOPERM key
+        SORT shop:list GET{nul} o* => !NOPERM
+        GEORADIUS shop:g 0 0 1 km STORE shop:ok STORE other => !NOPERM key
         RANDOMKEY => !NOPERM
         SCRIPT FLUSH => !NOPERM
         FCALL f 0 => !NOPERM

@@ -7,8 +7,8 @@ use crate::support::{Client, Forebay, Redis, Reply, server_address};
 /// Lower-case words stand for a value of that class, and `a|b` for one of them. `?` marks a word
 /// that may be left out, and `+` joins words that go together.
 const BUILT_IN: &str = "
-    GET key; GET key; SET key value; SET key value ?NX|XX ?GET ?EX+ttl|PX+ms|EXAT+when|KEEPTTL; SETNX key value;
-    GETSET key value; SETEX key ttl value; PSETEX key ms value; GETDEL key; GETEX key; GETEX key PERSIST|EX+100000;
+    GET key; GET key; SET key value; SET key value ?NX|XX ?GET ?EX+ttl|PX+ms|EXAT+4000000000|KEEPTTL; SETNX key value;
+    GETSET key value; SETEX key ttl value; PSETEX key ms value; GETDEL key; GETEX key; GETEX key PERSIST|EX+ttl;
     MGET key ?key ?key; MSET key value ?key+value; MSETNX key value ?key+value; STRLEN key; APPEND key value;
     GETRANGE key index index; SUBSTR key index index; SETRANGE key index value; INCR key; DECR key; INCRBY key int;
     DECRBY key int; INCRBYFLOAT key float; LCS key key ?LEN ?IDX ?MINMATCHLEN+index ?WITHMATCHLEN;
@@ -18,7 +18,7 @@ const BUILT_IN: &str = "
     DEL key ?key; UNLINK key; EXISTS key ?key; TOUCH key; TYPE key; RENAME key key; RENAMENX key key;
     COPY key key ?DB+db ?REPLACE; MOVE key db; KEYS glob; SCAN 0 COUNT 1000 ?MATCH+glob ?TYPE+type; DBSIZE;
     EXPIRE key ttl; PEXPIRE key ms ?NX|XX; EXPIREAT key when ?NX|XX|GT|LT ?XX|GT|LT; PERSIST key; TTL key; EXPIRETIME key;
-    OBJECT REFCOUNT absent; PING ?value; ECHO value; SELECT db; NOSUCH ?value";
+    OBJECT NOSUCH key; PING ?value; ECHO value; SELECT db; NOSUCH ?value";
 
 const ONLY_BUILT_IN: &str = "SWAPDB db db";
 

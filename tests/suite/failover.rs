@@ -124,7 +124,9 @@ fn moving_slots_applies_each_increment_once_and_in_order() {
             target.expect(&format!("CLUSTER SETSLOT {slot} IMPORTING {source_id} => OK"));
             source.expect(&format!("CLUSTER SETSLOT {slot} MIGRATING {target_id} => OK \n MIGRATE 127.0.0.1 {port} {key} 0 9000 => OK"));
             progress();
-            let expected = format!("MULTI => OK \n EXISTS {key} => QUEUED \n EXEC => [1]");
+            let expected = format!(
+                "WATCH {{{key}}}other => OK \n MULTI => OK \n EXISTS {{{key}}}other => QUEUED \n EXEC => [0] \n MULTI => OK \n EXISTS {key} => QUEUED \n EXEC => [1]"
+            );
             forebay.client().expect(&expected);
             for node in [target, source, third] {
                 node.expect(&format!("CLUSTER SETSLOT {slot} NODE {target_id} => OK"));

@@ -62,6 +62,10 @@ fn listings_show_cached_keys_but_none_whose_del_deletes_a_row() {
         DBSIZE => 2
         SELECT 1 => OK
         DBSIZE => 0
+        SET user:1 shadow => OK
+        SWAPDB 0 1 => OK
+        SELECT 0 => OK
+        RANDOMKEY => nil
     ",
     );
 }

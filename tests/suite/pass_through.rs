@@ -40,6 +40,14 @@ fn a_blocked_client_delays_nobody_and_takes_nothing_once_it_has_gone() {
     blocked(2);
     drop(leaving);
     blocked(1);
+    let mut reader = forebay.client();
+    reader.expect("XGROUP CREATE log streams 0 MKSTREAM => OK");
+    reader.send("XREADGROUP GROUP streams streams BLOCK 0 STREAMS log >");
+    reader.send_raw("PING\r\n".repeat(50_000));
+    blocked(2);
+    other.expect("EXISTS log => 1");
+    drop(reader);
+    blocked(1);
     other.expect("XREAD BLOCK 1 STREAMS s 0 => nil \n RPUSH jobs one => 1 \n WAIT 0 0 => 0");
     assert_eq!([(); 2].map(|()| waiting.reply().to_string()), ["[jobs, one]", "Ada"]);
 }
@@ -212,4 +220,20 @@ fn a_client_that_never_reads_is_held_back_and_delays_nobody() {
             "it goes on when the client reads"
         );
     }
+}
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
+fn a_subscriber_gets_one_error_from_a_busy_redis_and_goes_on() {
+    let (forebay, redis, _db) = start("");
+    let (mut subscriber, mut hog, mut operator) =
+        (forebay.client(), redis.client(), redis.client());
+    subscriber.expect("SUBSCRIBE a => [subscribe, a, 1]");
+    operator.expect("CONFIG SET busy-reply-threshold 1 => OK");
+    hog.send("EVAL 'while true do end' 0");
+    eventually("it is busy", || operator.call("PING").starts_with("!BUSY"));
+    subscriber.expect("SUBSCRIBE b => !BUSY \n PING => [pong, ]");
+    operator.expect("SCRIPT KILL => OK");
+    hog.reply();
+    subscriber.expect("SUBSCRIBE b => [subscribe, b, 2]");
 }

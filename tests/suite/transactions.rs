@@ -156,3 +156,19 @@ fn with_an_upstream_routed_and_plain_keys_share_commands_and_transactions() {
     assert_eq!(db.run("SELECT name FROM users"), "Eve");
     forebay.client().expect("TYPE a => none");
 }
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
+fn a_row_that_appears_after_its_absence_was_checked_fails_the_transaction() {
+    let db = Db::postgres();
+    let forebay = Forebay::serve(&db, &db.users(""));
+    let (mut client, mut other_program) = (forebay.client(), db.connect());
+    client.expect("WATCH name:9 => OK \n MULTI => OK \n SET name:1 first => QUEUED \n SET name:9 mine => QUEUED");
+    other_program.run("BEGIN; UPDATE users SET visits = 1 WHERE id = 1; INSERT INTO users VALUES (9, 'theirs', 0)");
+    client.send("EXEC");
+    let waiting = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    crate::support::eventually("it has checked, and waits for row 1", || db.run(waiting) == "1");
+    other_program.run("COMMIT");
+    assert_eq!(client.reply().to_string(), "nil");
+    assert_eq!(db.run("SELECT name FROM users ORDER BY id"), "Ada;Bob;theirs");
+}

@@ -6,29 +6,31 @@ use super::connection::label;
 use crate::clock::Moment;
 use crate::command::Client;
 use crate::command::session::{Outcome, Turn};
-use crate::command::table::{Command, Run, subcommand, unknown_subcommand, wrong_arity};
+use crate::command::table::{Command, Run, subcommand};
 use crate::error::{Error, Result, excerpt};
 use crate::resp::Args;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::new("client ID|INFO|GETNAME|SETNAME|SETINFO|LIST|KILL [argument ...]", -2,
-        "Names, lists and closes connections.", Run::Server(client)),
+        "Names, lists and closes connections.", Run::Server(client)).subcommands(&[
+        ("id", 2), ("info", 2), ("getname", 2), ("setname", 3), ("setinfo", 4), ("no-evict", 3), ("list", -2), ("kill", -3),
+    ]),
 ];
 
 fn client(turn: &mut Turn, args: Args) -> Outcome {
     let (client, now, name) = (turn.session.client.clone(), turn.now, subcommand(args));
-    match (name.as_str(), args.count()) {
-        ("id", 2) => turn.out().count(client.id as usize),
-        ("getname", 2) => {
+    match name.as_str() {
+        "id" => turn.out().count(client.id as usize),
+        "getname" => {
             let name = &client.profile.lock().name;
             turn.out().bulk_or_nil(Some(name.as_bytes()).filter(|name| !name.is_empty()));
         }
-        ("setname", 3) => {
+        "setname" => {
             client.profile.lock().name = label(&args[2], "Client names")?;
             turn.out().ok();
         }
-        ("setinfo", 4) => {
+        "setinfo" => {
             let (value, mut profile) =
                 (label(&args[3], &excerpt(&args[2]))?, client.profile.lock());
             match &excerpt(&args[2]) {
@@ -43,20 +45,16 @@ fn client(turn: &mut Turn, args: Args) -> Outcome {
             turn.out().ok();
         }
         // No client is ever evicted.
-        ("no-evict", 3) => turn.out().ok(),
-        ("info", 2) => {
+        "no-evict" => turn.out().ok(),
+        "info" => {
             turn.publish_profile("client|info");
             turn.out().verbatim(&describe(&client, now));
         }
-        ("list" | "kill", _) if !turn.user().is_unrestricted() => {
+        _ if !turn.user().is_unrestricted() => {
             return Err(turn.user().refusal(&format!("client|{name}")).into());
         }
-        ("list", _) => list(turn, args)?,
-        ("kill", 3..) => kill(turn, args)?,
-        ("id" | "getname" | "setname" | "setinfo" | "no-evict" | "info" | "kill", _) => {
-            return Err(wrong_arity(&format!("client|{name}")).into());
-        }
-        _ => return Err(unknown_subcommand(args).into()),
+        "list" => list(turn, args)?,
+        _ => kill(turn, args)?,
     }
     Ok(())
 }

@@ -40,6 +40,8 @@ const PLACE_BITS: u32 = 10;
 const CACHE: u64 = (1 << PLACE_BITS) - 1;
 /// Above this many keys in an upstream, DBSIZE does not look for hidden ones among them.
 const MAX_EXACT_KEYS: i64 = 100_000;
+/// RANDOMKEY gives up after this many hidden keys.
+const RANDOM_DRAWS: usize = 16;
 
 /// The options of SCAN and HSCAN.
 #[derive(Clone)]
@@ -83,6 +85,7 @@ impl Filter {
 }
 
 pub fn parse_cursor(word: &[u8]) -> Result<u64> {
+    let word = if word.is_empty() { b"0" } else { word };
     str::from_utf8(word)
         .ok()
         .and_then(|text| text.parse().ok())
@@ -294,7 +297,7 @@ fn random_key(turn: &mut Turn, args: Args) -> Outcome {
     let remote = async |survey: Survey, upstream: Arc<Upstream>| {
         let mut masters = masters(&upstream, survey.db);
         fastrand::shuffle(&mut masters);
-        for node in masters.iter().cycle().take(masters.len() * 16) {
+        for node in masters.iter().cycle().take(masters.len() * RANDOM_DRAWS) {
             let reply = node.ask(survey.db, &["RANDOMKEY"]).await?;
             if let Some(key) = Raw(&reply).bytes().filter(|key| survey.shows_plain(key)) {
                 return Ok((survey, Some(key.to_vec())));
@@ -303,10 +306,10 @@ fn random_key(turn: &mut Turn, args: Args) -> Outcome {
         Ok((survey, None))
     };
     survey(turn, args, Filter::all(None), remote, |survey, remote, out| {
+        let mut draws =
+            (0..RANDOM_DRAWS).map_while(|_| survey.service.plain.random_key(survey.db, survey.now));
         out.bulk_or_nil(
-            remote
-                .unwrap_or_else(|| survey.service.plain.random_key(survey.db, survey.now))
-                .as_deref(),
+            remote.unwrap_or_else(|| draws.find(|key| survey.shows_plain(key))).as_deref(),
         );
     })
 }

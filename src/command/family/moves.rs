@@ -3,9 +3,7 @@
 use super::connection::{ok, parse_db};
 use crate::clock::Moment;
 use crate::command::session::{Outcome, Turn};
-use crate::command::table::{
-    Access, Command, Keys, Run, Seen, subcommand, unknown_subcommand, wrong_arity,
-};
+use crate::command::table::{Access, Command, Keys, Run, Seen, subcommand, wrong_arity};
 use crate::error::{Error, Result};
 use crate::op::Op;
 use crate::plain::{Item, SMALL_HASH_FIELDS, dump};
@@ -26,9 +24,10 @@ pub const COMMANDS: &[Command] = &[
     Command::new("restore key ttl payload [REPLACE] [ABSTTL] [IDLETIME seconds] [FREQ frequency]", -4,
         "Makes a key from what DUMP gave.", Run::Plain(restore)),
     Command::new("object ENCODING|REFCOUNT|IDLETIME|FREQ key", -2, "Tells how a key is kept.",
-        Run::Plain(object)).keys(Keys::Second).access(Access::Reads),
+        Run::Plain(object)).keys(Keys::Second).access(Access::Reads)
+        .subcommands(&[("encoding", 3), ("refcount", 3), ("idletime", 3), ("freq", 3)]),
     Command::new("memory USAGE key", -2, "Returns the bytes that a key takes.",
-        Run::Plain(memory)).keys(Keys::Second).access(Access::Reads),
+        Run::Plain(memory)).keys(Keys::Second).access(Access::Reads).subcommands(&[("usage", -3)]),
     Command::new("sort key [option ...]", -2, "Sorts a list or set.", Run::Read(sort)).plain_only(),
     Command::new("sort_ro key [option ...]", -2, "Sorts a list or set.", Run::Read(sort)).plain_only(),
 ];
@@ -188,21 +187,11 @@ fn object(turn: &mut Turn, args: Args) -> Outcome {
         )),
         _ => Ok(out.count(1)),
     };
-    match (name.as_str(), args.count()) {
-        ("encoding" | "idletime" | "freq" | "refcount", 3) => look(turn, &args[2], describe),
-        ("encoding" | "idletime" | "freq" | "refcount", _) => {
-            Err(wrong_arity(&format!("object|{name}")).into())
-        }
-        _ => Err(unknown_subcommand(args).into()),
-    }
+    look(turn, &args[2], describe)
 }
 
 fn memory(turn: &mut Turn, args: Args) -> Outcome {
-    match (subcommand(args).as_str(), args.get(2)) {
-        ("usage", Some(key)) => look(turn, key, |item, out| Ok(out.count(item.size(key)))),
-        ("usage", None) => Err(wrong_arity("memory|usage").into()),
-        _ => Err(unknown_subcommand(args).into()),
-    }
+    look(turn, &args[2], |item, out| Ok(out.count(item.size(&args[2]))))
 }
 
 fn look(

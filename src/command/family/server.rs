@@ -22,11 +22,14 @@ pub const COMMANDS: &[Command] = &[
     Command::new("info [section ...]", -1, "Returns figures about the server.", Run::Server(info)),
     Command::new("config GET parameter [parameter ...]", -2, "Returns settings under Redis's names.",
         Run::Server(config)).asks_upstream(),
-    Command::new("slowlog GET|LEN|RESET [count]", -2, "Lists commands that waited long.", Run::Server(slowlog)).access(Access::Rules),
-    Command::new("latency LATEST|HISTOGRAM", -2, "Reports no events.", Run::Server(latency)),
+    Command::new("slowlog GET|LEN|RESET [count]", -2, "Lists commands that waited long.", Run::Server(slowlog)).access(Access::Rules)
+        .subcommands(&[("get", -2), ("len", 2), ("reset", 2)]),
+    Command::new("latency LATEST|HISTOGRAM", -2, "Reports no events.", Run::Server(latency))
+        .subcommands(&[("latest", 2), ("history", 3), ("histogram", -2)]),
     Command::new("time", 1, "Returns the time.", Run::Server(time)),
     Command::new("role", 1, "Says that this is a master.", Run::Server(role)),
     Command::new("wait numreplicas timeout", 3, "Waits for the upstream's replicas.", Run::Server(wait)).asks_upstream(),
+    Command::new("waitaof numlocal numreplicas timeout", 4, "Waits for the upstream's disks.", Run::Server(wait)).asks_upstream(),
     Command::new("swapdb index1 index2", 3, "Swaps the plain keys of two databases.",
         Run::Server(swap)).access(Access::Rules).asks_upstream(),
     Command::new("acl WHOAMI", -2, "Returns the user's name.", Run::Server(acl)).asks_upstream(),
@@ -105,13 +108,13 @@ fn config(turn: &mut Turn, args: Args) -> Outcome {
 
 fn slowlog(turn: &mut Turn, args: Args) -> Outcome {
     let (entries, out) = (&mut turn.service.slowlog.0.lock().1, turn.session.replies.out());
-    match (subcommand(args).as_str(), args.count()) {
-        ("len", 2) => out.count(entries.len()),
-        ("reset", 2) => {
+    match subcommand(args).as_str() {
+        "len" => out.count(entries.len()),
+        "reset" => {
             entries.clear();
             out.ok();
         }
-        ("get", 2 | 3) => {
+        _ => {
             let count =
                 usize::try_from(args.get(2).map_or(Ok(10), parse_integer)?).unwrap_or(usize::MAX);
             out.array(entries.len().min(count));
@@ -126,17 +129,12 @@ fn slowlog(turn: &mut Turn, args: Args) -> Outcome {
                 out.bulk("");
             }
         }
-        _ => return Err(unknown_subcommand(args).into()),
     }
     Ok(())
 }
 
 fn latency(turn: &mut Turn, args: Args) -> Outcome {
-    match subcommand(args).as_str() {
-        "latest" | "history" => Ok(turn.out().array(0)),
-        "histogram" => Ok(turn.out().map(0)),
-        _ => Err(unknown_subcommand(args).into()),
-    }
+    Ok(if args.is(1, "histogram") { turn.out().map(0) } else { turn.out().array(0) })
 }
 
 fn time(turn: &mut Turn, _: Args) -> Outcome {
@@ -154,8 +152,12 @@ fn role(turn: &mut Turn, _: Args) -> Outcome {
 
 fn wait(turn: &mut Turn, args: Args) -> Outcome {
     let Some(upstream) = &turn.service.upstream else {
-        args.integer(1).and(args.integer(2))?;
-        return Ok(turn.out().count(0));
+        (1..args.count()).try_for_each(|at| args.integer(at).map(drop))?;
+        return match args.is(0, "wait") {
+            true => Ok(turn.out().count(0)),
+            false if args.integer(1)? == 0 => Ok(turn.out().raw(b"*2\r\n:0\r\n:0\r\n")),
+            false => Err(Error::request("the built-in keyspace is not persisted").into()),
+        };
     };
     if upstream.is_cluster() {
         return Err(Error::request("WAIT does not work with a cluster behind Forebay").into());

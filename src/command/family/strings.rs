@@ -154,11 +154,12 @@ fn set(args: Args, _: usize, now: Moment) -> Result<Op> {
 
 fn get_and_expire(args: Args, _: usize, now: Moment) -> Result<Op> {
     let options = Options::parse(args, false)?;
-    let deadline = match options.expiry.flatten() {
-        Some(unit) => unit.future_deadline(args, options.amount_at, now)?,
-        None => Moment::NEVER,
-    };
-    Ok(Op::Expire { deadline, only_if: Conditions::default(), replies_value: true })
+    let unit = options.expiry.flatten();
+    let deadline =
+        unit.map_or(Ok(Moment::NEVER), |unit| unit.future_deadline(args, options.amount_at, now));
+    let expire =
+        |deadline| Op::Expire { deadline, only_if: Conditions::default(), replies_value: true };
+    Ok(deadline.map_or_else(Op::FailIfSet, expire))
 }
 
 fn set_range(args: Args, _: usize, _: Moment) -> Result<Op> {

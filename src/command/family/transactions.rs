@@ -86,12 +86,8 @@ impl Turn<'_> {
     ) -> Outcome {
         let Some(mut queue) = self.session.queue.take() else { return Ok(()) };
         let queued = self.add_to(&mut queue, command, args);
-        if let Err(error) = &queued {
+        if queued.is_err() {
             (queue.is_spoiled, queue.commands) = (true, Vec::new());
-            if args.is(0, "exec") {
-                self.end_watches(false);
-                return Err(Error::aborted(error).into());
-            }
         }
         self.session.queue = Some(queue);
         queued?;
@@ -132,8 +128,10 @@ impl Turn<'_> {
             return Err(Error::request("the transaction is over `limits.request`"));
         }
         queue.commands.extend((!queue.is_spoiled).then_some((queue.db, owned)));
-        let selected =
-            args.is(0, "select").then(|| usize::try_from(args.integer(1).ok()?).ok()).flatten();
+        let selected = command
+            .is_some_and(|it| it.name == "select")
+            .then(|| usize::try_from(args.integer(1).ok()?).ok())
+            .flatten();
         queue.db = selected.filter(|&db| db < DATABASES).unwrap_or(queue.db);
         Ok(())
     }

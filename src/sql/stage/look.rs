@@ -24,6 +24,7 @@ impl Stage<'_> {
             target.lock(self, &key).await?;
         }
         let found = self.read(route, &key, plan.lock.as_ref().filter(|_| is_watched)).await?;
+        self.absent.extend((is_watched && found.is_none()).then_some(step.key.place));
         let value = found.map_or_else(|| route.shape.empty(), |(value, _)| value.at(self.now));
         Ok(match &step.op {
             Op::Check(expected) if *expected != value => Err(CHANGED),

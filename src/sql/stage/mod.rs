@@ -22,7 +22,7 @@ use super::plan::Plan;
 use super::{Fault, Locking, Pending, Step};
 use crate::clock::Moment;
 use crate::error::Result;
-use crate::key::{ByIdentity, Scope};
+use crate::key::{ByIdentity, Place, Scope};
 use crate::op::{Answer, Op};
 use crate::route::{Route, Router};
 
@@ -41,6 +41,8 @@ pub struct Stage<'a> {
     pub limit_bytes: usize,
     pub now: Moment,
     pub affected: Vec<Scope>,
+    /// Watched keys that had no row, and so nothing to lock.
+    pub absent: Vec<Place>,
 }
 
 /// A step, and the index of its write.

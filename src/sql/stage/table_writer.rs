@@ -93,6 +93,11 @@ impl TableWriter {
         let mut groups = BTreeMap::<(Verb, Vec<usize>), Vec<Row>>::new();
         let (mut answers, mut reread) = (Vec::new(), Vec::new());
         for (index, step) in steps.iter().enumerate() {
+            let was_absent =
+                stage.absent.extract_if(.., |place| *place == step.key.place).count() > 0;
+            if was_absent && old[index].is_some() {
+                return Err(Fault::refused(op::CHANGED));
+            }
             let decision =
                 self.decide(route, &step.op, &keys[index], old[index].as_deref(), stage.now);
             if let Ok(Decision { verb: Some(verb), cells, .. }) = &decision {
