@@ -1,6 +1,7 @@
 //! What a write does to a value. The plain keyspace and the database both ask [`Op::decide`],
 //! under their own lock, so a command's meaning is written once.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use bytes::Bytes;
@@ -66,8 +67,8 @@ pub struct Conditions {
     pub sooner: bool,
 }
 
-pub struct Decision {
-    pub edit: Edit,
+pub struct Decision<'a> {
+    pub edit: Edit<'a>,
     /// The key's new deadline, if it gets one.
     pub deadline: Option<Moment>,
     pub answer: Answer,
@@ -88,9 +89,9 @@ pub enum SetReply {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Edit {
+pub enum Edit<'a> {
     Keep,
-    Put(Bytes),
+    Put(Cow<'a, [u8]>),
     Splice {
         at: usize,
         bytes: Bytes,
@@ -148,7 +149,7 @@ impl Op {
         )
     }
 
-    pub fn decide(&self, current: Found) -> Result<Decision> {
+    pub fn decide(&self, current: Found) -> Result<Decision<'_>> {
         let (edit, answer) = self.edit(current)?;
         let deadline = match self {
             Op::Set { deadline, .. } => deadline.filter(|_| edit != Edit::Keep),
@@ -160,7 +161,7 @@ impl Op {
         Ok(Decision { edit, deadline, answer })
     }
 
-    fn edit(&self, found: Found) -> Result<(Edit, Answer)> {
+    fn edit(&self, found: Found) -> Result<(Edit<'_>, Answer)> {
         let current = found.value;
         match self {
             Op::Expire { replies_value: true, .. } => Ok((Edit::Keep, Answer::string_of(current)?)),
@@ -216,7 +217,12 @@ impl Answer {
     }
 }
 
-fn set(current: Value, value: &Bytes, when: When, reply: SetReply) -> Result<(Edit, Answer)> {
+fn set<'a>(
+    current: Value,
+    value: &'a [u8],
+    when: When,
+    reply: SetReply,
+) -> Result<(Edit<'a>, Answer)> {
     let applies = when == When::Always || (when == When::Present) == current.exists();
     let answer = match reply {
         SetReply::OkOrNil if applies => Answer::Ok,
@@ -224,24 +230,24 @@ fn set(current: Value, value: &Bytes, when: When, reply: SetReply) -> Result<(Ed
         SetReply::OneOrZero => Answer::Integer(applies.into()),
         SetReply::OldValue => Answer::string_of(current)?,
     };
-    Ok((if applies { Edit::Put(value.clone()) } else { Edit::Keep }, answer))
+    Ok((if applies { Edit::Put(value.into()) } else { Edit::Keep }, answer))
 }
 
-fn increment(current: Value, field: Option<&Bytes>, delta: i64) -> Result<(Edit, Answer)> {
+fn increment(current: Value, field: Option<&Bytes>, delta: i64) -> Result<(Edit<'static>, Answer)> {
     let sum = counter(current, field.map(|name| &name[..]))?
         .checked_add(delta)
         .ok_or(Error::fixed("ERR increment or decrement would overflow"))?;
-    Ok((store(field, sum.to_string().into()), Answer::Integer(sum)))
+    Ok((store(field, sum.to_string()), Answer::Integer(sum)))
 }
 
-fn store(field: Option<&Bytes>, value: Bytes) -> Edit {
+fn store(field: Option<&Bytes>, value: String) -> Edit<'static> {
     match field {
-        Some(name) => Edit::Fields(vec![(name.clone(), Some(value))]),
-        None => Edit::Put(value),
+        Some(name) => Edit::Fields(vec![(name.clone(), Some(value.into()))]),
+        None => Edit::Put(value.into_bytes().into()),
     }
 }
 
-fn splice(current: Value, at: Option<usize>, bytes: &Bytes) -> Result<(Edit, Answer)> {
+fn splice(current: Value, at: Option<usize>, bytes: &Bytes) -> Result<(Edit<'static>, Answer)> {
     let length = current.string()?.map_or(0, <[u8]>::len);
     if at.is_some() && bytes.is_empty() {
         return Ok((Edit::Keep, Answer::Integer(length as i64)));
@@ -253,7 +259,11 @@ fn splice(current: Value, at: Option<usize>, bytes: &Bytes) -> Result<(Edit, Ans
     Ok((Edit::Splice { at, bytes: bytes.clone() }, Answer::Integer(end.max(length) as i64)))
 }
 
-fn add_float(current: Value, field: Option<&Bytes>, delta: &[u8]) -> Result<(Edit, Answer)> {
+fn add_float(
+    current: Value,
+    field: Option<&Bytes>,
+    delta: &[u8],
+) -> Result<(Edit<'static>, Answer)> {
     const NOT_FLOAT: Error = Error::fixed("ERR value is not a valid float");
     let delta = LongDouble::parse(delta).ok_or(NOT_FLOAT);
     // Redis checks a string's type before the increment, and a hash's after.
@@ -268,7 +278,7 @@ fn add_float(current: Value, field: Option<&Bytes>, delta: &[u8]) -> Result<(Edi
     let sum = held
         .sum_as_text(delta?)
         .ok_or(Error::fixed("ERR increment would produce NaN or Infinity"))?;
-    Ok((store(field, sum.clone().into()), Answer::Bulk(sum.into())))
+    Ok((store(field, sum.clone()), Answer::Bulk(sum.into())))
 }
 
 /// The number in a string or in one field of a hash. What is absent counts as 0.

@@ -33,16 +33,27 @@ impl Rounds {
         Rounds(figures).print(label, target);
     }
 
-    /// Prints the medians, and the median over the rounds of Forebay's ratio to that round's best peer.
+    /// Prints medians over the rounds: of each rate, of Forebay's ratio to each peer, and of its
+    /// ratio to the round's best peer.
     fn print(&self, label: &str, target: Option<f64>) {
-        let best_peer =
-            |round: usize| self.0[1..].iter().map(|peer| peer[round]).fold(0.0, f64::max);
-        let ratio =
-            median((0..rounds()).map(|round| self.0[0][round] / best_peer(round)).collect());
-        let rates: String =
-            self.0.iter().map(|it| format!(" {:.0}k |", median(it.clone()) / 1e3)).collect();
-        let verdict = |target| format!("{target}×{}", if ratio >= target { "" } else { " MISSED" });
-        println!("| {label} |{rates} {ratio:.2}× | {} |", target.map(verdict).unwrap_or_default());
+        let (own, peers) = (&self.0[0], &self.0[1..]);
+        let ratio_to = |peers: &[Vec<f64>]| {
+            let best = |round: usize| peers.iter().map(|peer| peer[round]).fold(0.0, f64::max);
+            median((0..rounds()).map(|round| own[round] / best(round)).collect())
+        };
+        let rate = |figures: &[f64]| format!("{:.0}k", median(figures.to_vec()) / 1e3);
+        let others: String = peers
+            .chunks(1)
+            .map(|peer| format!(" {} ({:.2}×) |", rate(&peer[0]), ratio_to(peer)))
+            .collect();
+        let ratio = ratio_to(peers);
+        let verdict = target
+            .map(|target| format!("{target}×{}", if ratio >= target { "" } else { " MISSED" }));
+        println!(
+            "| {label} | {} |{others} {ratio:.2}× | {} |",
+            rate(own),
+            verdict.unwrap_or_default()
+        );
     }
 }
 

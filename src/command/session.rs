@@ -230,6 +230,11 @@ impl Session {
         }
         keys[..size].iter().filter_map(Routed::identity).for_each(|it| reader.prefetch_entry(it));
 
+        if service.upstream.is_none() && size > 2 && keys[1] == Routed::Plain {
+            let plain = (0..size).filter(|&index| keys[index] == Routed::Plain);
+            service.plain.prefetch(db, plain.filter_map(|index| inbox.command(index).get(1)));
+        }
+
         let (now, is_ordinary, reader) = (cache.clock.now(), self.is_ordinary(), &reader);
         let mut turn = Turn {
             service,

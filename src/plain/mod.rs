@@ -21,7 +21,7 @@ use crate::clock::Moment;
 use crate::config::Eviction;
 use crate::error::Result;
 use crate::op::{Answer, Op};
-use crate::value::Found;
+use crate::value::{Found, Value};
 pub use item::{Item, SMALL_HASH_FIELDS};
 use shard::Shard;
 
@@ -80,6 +80,22 @@ impl Keyspace {
         let shards = (0..SHARDS).filter(|shard| set >> shard & 1 == 1);
         let _locks: SmallVec<[_; 4]> = shards.map(|shard| self.shards[shard].lock()).collect();
         work()
+    }
+
+    /// Brings these keys into the processor's cache. Taking a lock waits for all earlier loads, so
+    /// the locks come first; then the lookups' cache misses can overlap.
+    pub fn prefetch<'k>(&self, db: usize, keys: impl Iterator<Item = &'k [u8]>) {
+        let lock = |key| Some((self.shards[self.shard_of(key)].try_lock()?, key));
+        let locked: SmallVec<[_; 32]> = keys.filter_map(lock).collect();
+        let shards: SmallVec<[_; 32]> =
+            locked.iter().map(|(shard, key)| (shard.borrow(), *key)).collect();
+        let items: SmallVec<[_; 32]> =
+            shards.iter().map(|(shard, key)| shard.peek(db, key, Moment(0))).collect();
+        for item in items.iter().flatten() {
+            if let Value::String(bytes) = item.found().value {
+                std::hint::black_box((bytes.first().copied(), bytes.last().copied()));
+            }
+        }
     }
 
     #[inline]

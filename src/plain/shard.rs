@@ -84,7 +84,7 @@ impl Shard {
                         string.clear();
                         string.extend_from_slice(&value);
                     }
-                    (Edit::Put(value), content) => *content = Content::String(value.to_vec()),
+                    (Edit::Put(value), content) => *content = Content::String(value.into_owned()),
                     (Edit::Splice { at, bytes }, Content::String(string)) => {
                         string.resize(string.len().max(at + bytes.len()), 0);
                         string[at..at + bytes.len()].copy_from_slice(&bytes);

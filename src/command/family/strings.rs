@@ -157,8 +157,8 @@ fn get_and_expire(args: Args, _: usize, now: Moment) -> Result<Op> {
     let unit = options.expiry.flatten();
     let deadline =
         unit.map_or(Ok(Moment::NEVER), |unit| unit.future_deadline(args, options.amount_at, now));
-    let expire =
-        |deadline| Op::Expire { deadline, only_if: Conditions::default(), replies_value: true };
+    let only_if = Conditions { expiring: unit.is_none(), ..Conditions::default() };
+    let expire = |deadline| Op::Expire { deadline, only_if, replies_value: true };
     Ok(deadline.map_or_else(Op::FailIfSet, expire))
 }
 

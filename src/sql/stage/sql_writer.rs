@@ -117,7 +117,7 @@ impl Mutation {
         let edit = match (edit, deadline, current.view()) {
             (Edit::Keep, None, _) => return Ok(answer),
             // Only the expiry changes, but there is just the one statement.
-            (Edit::Keep, _, Value::String(bytes)) => Edit::Put(bytes.to_vec().into()),
+            (Edit::Keep, _, Value::String(bytes)) => Edit::Put(bytes.into()),
             (edit, ..) => edit,
         };
         // A row that appears now was not locked, so the statement must not meet it.
