@@ -174,7 +174,7 @@ pub fn put_length(out: &mut Vec<u8>, marker: u8, length: usize) {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn put_bulk(out: &mut Vec<u8>, bytes: &[u8]) {
     put_length(out, b'$', bytes.len());
     out.extend_from_slice(bytes);

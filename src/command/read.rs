@@ -94,16 +94,18 @@ impl<'a> Turn<'a> {
             return self.read_many(command, view, args);
         }
         let (key, now) = (&args[1], self.now);
-        let show = |found: Found, out: &mut _| view(&Seen { args, found: &[found], now }, out);
+        let show = |found: &Found, out: &mut _| {
+            view(&Seen { args, found: std::slice::from_ref(found), now }, out)
+        };
         match first {
             Routed::At(place) => match self.hit(place, key) {
-                Some(entry) => Ok(show(entry.found(), self.out())?),
+                Some(entry) => Ok(show(&entry.found(), self.out())?),
                 None => self.gather(view, args, [(key, first)].into_iter()),
             },
-            Routed::Mistyped(_) => Ok(show(Found::NIL, self.out())?),
+            Routed::Mistyped(_) => Ok(show(&Found::NIL, self.out())?),
             Routed::Plain => {
                 let (db, out) = (self.session.db, self.session.replies.out());
-                Ok(self.service.plain.read(db, key, now, |found| show(found, out))?)
+                Ok(self.service.plain.read(db, key, now, |found| show(&found, out))?)
             }
         }
     }

@@ -114,8 +114,8 @@ impl Entry {
     }
 
     pub(super) fn weight(&self) -> u32 {
-        // An allocator rounds a block up by as much as a quarter.
-        (self.size() + self.size() / 5 + OVERHEAD_BYTES).try_into().unwrap_or(u32::MAX)
+        // An allocator rounds a block up by as much as a quarter, and its pages are seldom full.
+        (self.size() + self.size() / 3 + OVERHEAD_BYTES).try_into().unwrap_or(u32::MAX)
     }
 
     pub(super) fn serial(&self) -> u32 {

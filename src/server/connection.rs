@@ -30,6 +30,7 @@ struct Connection<S> {
     progress: Progress,
     /// In the last round, which may have made room for more replies.
     has_sent: bool,
+    has_yielded: bool,
     has_input_ended: bool,
     /// Runs while the client neither reads nor can be read from.
     jam: Option<Pin<Box<Sleep>>>,
@@ -48,6 +49,7 @@ pub async fn run(
         session,
         progress,
         has_sent: false,
+        has_yielded: false,
         has_input_ended: false,
         jam: None,
     };
@@ -79,6 +81,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             if may_run {
                 self.progress = self.session.run(service, &mut self.inbox);
             }
+            // Let the other ready connections run first. Writes that follow one another closely
+            // find their readers awake, and waking one costs as much as many hits.
+            if may_run
+                && has_read
+                && self.progress == Progress::NeedsInput
+                && !std::mem::replace(&mut self.has_yielded, true)
+            {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            self.has_yielded = false;
             self.has_sent = self.write(cx)?;
             if self.has_input_ended {
                 if self.session.client.is_killed() {
