@@ -104,8 +104,9 @@ impl Cache {
         self.work.notify_waiters();
     }
 
+    /// A little early, so that the error reaches the client within `timeout`.
     pub fn deadline(&self, now: Moment) -> Moment {
-        now.after(self.timeout)
+        now.after(self.timeout - (self.timeout / 100).min(Duration::from_millis(10)))
     }
 
     /// Drops every spelling of a key, and says whether a value was cached for it.

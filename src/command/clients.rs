@@ -13,7 +13,7 @@ use crate::clock::Moment;
 use crate::resp::Protocol;
 
 /// Until a client has had a reply from the upstream.
-const ASSUMED_REPLY_BYTES: usize = 256 << 10;
+const ASSUMED_REPLY_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Clients {
