@@ -58,11 +58,15 @@ fn redis_cli_in_each_of_its_modes() {
         stat.signal("TERM");
 
         // The prompt needs a terminal, which asks where the cursor is if it has no size.
-        let session =
-            format!("stty cols 200 rows 50; timeout 60 redis-cli -p {}", forebay.address.port());
+        // Only a process in the foreground may use it.
+        let session = format!(
+            "stty cols 200 rows 50; timeout --foreground 60 redis-cli -p {}",
+            forebay.address.port()
+        );
         let mut terminal = Command::new("script");
         terminal
             .args(["-qfec", &session, "/dev/null"])
+            .env("SHELL", "/bin/sh")
             .env("TERM", "xterm")
             .env("REDISCLI_HISTFILE", "/dev/null");
         let mut terminal = Process::spawn(terminal.stdin(Stdio::piped()).stdout(Stdio::piped()));
