@@ -23,9 +23,36 @@ const UNSETTLED: Error = Error::fixed("ERR the key's slot is being moved; the co
 struct Unit {
     slot: Option<u16>,
     request: Request,
+    /// A script can return an error that is spelled as a redirect. So it is sent as a transaction,
+    /// whose results come nested.
+    is_script: bool,
     /// Where an ASK sent it.
     asked_at: Option<Arc<Node>>,
     response: Option<Response>,
+}
+
+impl Unit {
+    fn new((slot, mut request): (Option<u16>, Request)) -> Unit {
+        let name = Raw(&request.bytes).item(0).text();
+        let starts_with =
+            |it: &str| name.get(..it.len()).is_some_and(|name| name.eq_ignore_ascii_case(it));
+        let is_script = request.commands == 1 && (starts_with("eval") || starts_with("fcall"));
+        if is_script {
+            let script = std::mem::replace(&mut request, Request::of(None, ["MULTI"]));
+            request.append(&script);
+            request.add(None, ["EXEC"]);
+        }
+        Unit { slot, request, is_script, asked_at: None, response: None }
+    }
+}
+
+/// Takes the replies to MULTI, a script and EXEC.
+fn script_reply(response: &Response) -> Raw<'_> {
+    match (response.replies().nth(1).unwrap_or_default(), response.last()) {
+        (refused, _) if refused.0 != b"+QUEUED\r\n" => refused,
+        (_, failed) if failed.error_line().is_some() => failed,
+        (_, results) => results.item(0),
+    }
 }
 
 impl Upstream {
@@ -87,8 +114,7 @@ impl Upstream {
         variant: Variant,
         request: Request,
     ) -> Response {
-        let unit = |(slot, request)| Unit { slot, request, asked_at: None, response: None };
-        let mut units: Vec<Unit> = request.into_units().into_iter().map(unit).collect();
+        let mut units: Vec<Unit> = request.into_units().into_iter().map(Unit::new).collect();
         let mut give_up_at = None;
         for round in 1.. {
             let sent: Vec<_> = {
@@ -112,12 +138,13 @@ impl Upstream {
             }
         }
         let mut all = Response::default();
-        for Unit { response, request, .. } in units {
+        for Unit { response, request, is_script, .. } in units {
             let error = if matches!(via, Via::Pinned(_)) { NOT_SENT } else { UNSETTLED };
-            response
-                .unwrap_or_else(|| Response::failed(request.commands, &error))
-                .replies()
-                .for_each(|it| all.push(it));
+            let response = response.unwrap_or_else(|| Response::failed(request.commands, &error));
+            match is_script {
+                true => all.push(script_reply(&response)),
+                false => response.replies().for_each(|it| all.push(it)),
+            }
         }
         all
     }
@@ -139,7 +166,7 @@ impl Upstream {
                 return false;
             }
         };
-        // A script can return any error, so we go only to nodes that the cluster itself lists.
+        // A module can return any error, so we go only to nodes that the cluster itself lists.
         let (target, mut topology) = (Address::parse(target, 0), self.topology.write());
         let node = target.and_then(|target| topology.named(&target));
         if !is_ask || node.is_none() {

@@ -66,11 +66,13 @@ impl Node {
     ) -> impl Future<Output = Response> + use<> {
         let (Via::Own(own) | Via::Pinned(own)) = via else {
             let mut shared = self.shared.lock();
-            shared.retain(|(_, link)| !link.is_closed());
-            if shared.iter().all(|(other, _)| *other != variant) {
+            let open = shared.iter().position(|it| it.0 == variant && !it.1.is_closed());
+            let index = open.unwrap_or_else(|| {
+                shared.retain(|(_, link)| !link.is_closed());
                 shared.push((variant, Link::open(self, variant)));
-            }
-            return Link::send(shared.iter().find(|it| it.0 == variant).map(|it| &it.1), request);
+                shared.len() - 1
+            });
+            return Link::send(Some(&shared[index].1), request);
         };
         let mut own = own.0.lock();
         own.take_if(|own| own.link.is_closed() || own.address != self.address);

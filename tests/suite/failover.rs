@@ -128,6 +128,9 @@ fn moving_slots_applies_each_increment_once_and_in_order() {
                 "WATCH {{{key}}}other => OK \n MULTI => OK \n EXISTS {{{key}}}other => QUEUED \n EXEC => [0] \n MULTI => OK \n EXISTS {key} => QUEUED \n EXEC => [1]"
             );
             forebay.client().expect(&expected);
+            forebay
+                .client()
+                .expect(&format!("EVAL 'return redis.call(\"EXISTS\", KEYS[1])' 1 {key} => 1"));
             for node in [target, source, third] {
                 node.expect(&format!("CLUSTER SETSLOT {slot} NODE {target_id} => OK"));
             }
@@ -188,4 +191,24 @@ fn a_cluster_looks_like_one_server() {
             .unwrap_err()
             .contains("redis+cluster://")
     );
+}
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
+fn a_script_that_returns_a_redirect_runs_once() {
+    let cluster = Cluster::start();
+    let (forebay, _db) = Forebay::with_users(&cluster.settings());
+    let (slot, port) = (cluster.0[0].client().call("CLUSTER KEYSLOT b"), cluster.0[0].port);
+    let errors = [
+        format!("MOVED {slot} 127.0.0.1:{port}"),
+        format!("ASK {slot} 127.0.0.1:{port}"),
+        "TRYAGAIN Multiple keys request".into(),
+    ];
+    let script = "redis.call('INCR', KEYS[1]); return redis.error_reply(ARGV[1])";
+    let mut client = forebay.client();
+    for (runs, error) in (1..).zip(errors) {
+        let reply = client.call_words(&["EVAL", script, "1", "b", &error]).to_string();
+        assert_eq!((reply, client.call("GET b")), (format!("!{error}"), format!("{runs}")));
+    }
+    client.expect("EVALSHA 00 1 b => !NOSCRIPT \n EVAL 'return {1, {2}}' 0 => [1, [2]]");
 }
