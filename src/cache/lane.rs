@@ -46,8 +46,9 @@ impl Cache {
         while let Some(job) = self.next_job().await {
             match job {
                 Job::Read(route, loads) => {
+                    let keys = loads.len();
                     let batch_keys = self.run_loads(&mut lane, route, loads).await;
-                    self.queue.lock().finish_read(route, batch_keys);
+                    self.queue.lock().finish_read(route, keys, batch_keys);
                 }
                 Job::Write(mut runs) => {
                     self.run_writes(&mut lane, &mut runs).await;

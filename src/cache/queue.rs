@@ -37,6 +37,8 @@ pub struct Queue {
 struct Reads {
     loads: VecDeque<(u64, Arc<Load>)>,
     lanes: usize,
+    /// The keys that those lanes have.
+    running: usize,
     /// From how long its last batch took, and how large its values were.
     batch_keys: usize,
 }
@@ -60,7 +62,7 @@ impl Queue {
         // A batch of a slow query is slower still, so a SQL route is tried on one key first.
         let reads = router.routes().iter().map(|route| {
             let batch_keys = if route.powers.is_table { MAX_BATCH_KEYS } else { 1 };
-            Reads { loads: VecDeque::new(), lanes: 0, batch_keys }
+            Reads { loads: VecDeque::new(), lanes: 0, running: 0, batch_keys }
         });
         let half = (connections / 2).max(1);
         Queue {
@@ -84,13 +86,12 @@ impl Queue {
             return Err(FULL);
         }
         let route = load.key.place.route;
+        let could_start = self.may_start(&self.reads[route.index()]);
         let loads = &mut self.reads[route.index()].loads;
         loads.push_back((self.arrivals, load.clone()));
         (self.arrivals, self.queued_loads) = (self.arrivals + 1, self.queued_loads + 1);
         self.waiting.extend((loads.len() == 1).then_some(route));
-        let reads = &self.reads[route.index()];
-        let is_threshold = [1, reads.batch_keys.div_ceil(2)].contains(&reads.loads.len());
-        Ok(is_threshold && self.may_start(reads))
+        Ok(!could_start && self.may_start(&self.reads[route.index()]))
     }
 
     pub fn push_run(
@@ -138,17 +139,19 @@ impl Queue {
         oldest_read.map(|(_, route)| Job::Read(route, self.take_loads(route)))
     }
 
-    /// Two lanes keep the database busy. A third would only make the batches smaller, unless half a
-    /// batch is waiting.
+    /// Two lanes keep the database busy, and more statements only make the batches smaller. So the
+    /// second waits for half of what the first has, and any other for half a full batch.
     fn may_start(&self, reads: &Reads) -> bool {
+        let worthwhile = if reads.lanes < 2 { reads.running / 2 } else { usize::MAX };
         reads.lanes < self.max_lanes_per_route
-            && (reads.lanes < 2 || reads.loads.len() * 2 >= reads.batch_keys)
+            && reads.loads.len() >= worthwhile.min(reads.batch_keys.div_ceil(2)).max(1)
     }
 
     fn take_loads(&mut self, route: RouteId) -> Vec<Arc<Load>> {
         let reads = &mut self.reads[route.index()];
         let count = reads.loads.len().min(reads.batch_keys);
         (reads.lanes, self.queued_loads) = (reads.lanes + 1, self.queued_loads - count);
+        reads.running += count;
         if count == reads.loads.len() {
             self.waiting.retain(|&waiting| waiting != route);
         }
@@ -183,8 +186,9 @@ impl Queue {
         taken
     }
 
-    pub fn finish_read(&mut self, route: RouteId, batch_keys: Option<usize>) {
+    pub fn finish_read(&mut self, route: RouteId, keys: usize, batch_keys: Option<usize>) {
         let reads = &mut self.reads[route.index()];
+        reads.running -= keys;
         (reads.lanes, reads.batch_keys) = (reads.lanes - 1, batch_keys.unwrap_or(reads.batch_keys));
     }
 

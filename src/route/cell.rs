@@ -22,6 +22,11 @@ impl Cell {
         if is_finite { Cell::Bare(text) } else { Cell::Text(text) }
     }
 
+    /// Text, unless it is not UTF-8.
+    pub fn from_utf8(bytes: Vec<u8>) -> Cell {
+        String::from_utf8(bytes).map_or_else(|error| Cell::Bytes(error.into_bytes()), Cell::Text)
+    }
+
     pub fn text(&self) -> Option<&str> {
         match self {
             Cell::Bare(text) | Cell::Text(text) => Some(text),

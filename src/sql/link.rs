@@ -119,7 +119,7 @@ pub async fn texts<const N: usize>(
 pub async fn drain<'c, 'q, DB: sqlx::Database>(
     connection: impl Executor<'c, Database = DB>,
     query: impl Execute<'q, DB> + 'q,
-    decode: fn(&DB::Row, usize) -> sqlx::Result<Cell>,
+    decode: fn(&DB::Row, RowSink) -> sqlx::Result<()>,
     affected: fn(&DB::QueryResult) -> u64,
     each: RowSink<'_>,
 ) -> sqlx::Result<u64> {
@@ -127,13 +127,17 @@ pub async fn drain<'c, 'q, DB: sqlx::Database>(
     while let Some(result) = results.try_next().await? {
         match result {
             Either::Left(done) => matched += affected(&done),
-            Either::Right(row) => {
-                let cells = (0..sqlx::Row::len(&row)).map(|index| decode(&row, index));
-                each(cells.collect::<sqlx::Result<_>>()?);
-            }
+            Either::Right(row) => decode(&row, each)?,
         }
     }
     Ok(matched)
+}
+
+pub fn cells<R: sqlx::Row>(
+    row: &R,
+    decode: impl Fn(&R, usize) -> sqlx::Result<Cell>,
+) -> sqlx::Result<Row> {
+    (0..row.len()).map(|index| decode(row, index)).collect()
 }
 
 /// A parsed `database.url`.

@@ -4,6 +4,7 @@
 //! values that differ. Only an integer key is matched by its value.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::catalog::Table;
@@ -18,6 +19,9 @@ use crate::route::{Cell, Column, Kind};
 const SIZES: usize = 10;
 const MAX_LIST: usize = 1 << (SIZES - 1);
 const MAX_COPIES: usize = 64;
+/// Packed rows are held whole on both sides, so only small ones are packed.
+const MAX_PACKED_ROW_BYTES: usize = 1024;
+const MIN_PACKED_KEYS: usize = 8;
 
 /// Gets a key's index, one of its rows, and whether that row's cells were all readable.
 pub type KeyedSink<'a> = &'a mut (dyn FnMut(usize, Row, Result<(), String>) + Send);
@@ -28,6 +32,9 @@ pub struct Lookup {
     body: Statement,
     batching: Batching,
     sized: [OnceLock<Arc<str>>; SIZES],
+    /// The statement for a list, with all its rows in one.
+    packed: Option<Arc<str>>,
+    had_small_rows: AtomicBool,
 }
 
 enum Batching {
@@ -45,7 +52,8 @@ enum Batching {
 
 impl Lookup {
     fn new(columns: Vec<Column>, body: Statement, batching: Batching) -> Lookup {
-        Lookup { columns, body, batching, sized: Default::default() }
+        let (sized, packed, had_small_rows) = Default::default();
+        Lookup { columns, body, batching, sized, packed, had_small_rows }
     }
 
     pub fn of_table(
@@ -78,7 +86,13 @@ impl Lookup {
             }
             _ => Batching::Copies { parenthesized: !lock.is_empty(), suffix: String::new() },
         };
-        Lookup::new(columns, body, batching)
+        let mut lookup = Lookup::new(columns, body, batching);
+        if locking.is_none() && lookup.takes_arrays(MAX_LIST) {
+            let packed =
+                postgres::values::packed(&lookup.render(MAX_LIST), lookup.columns.len() + 1);
+            lookup.packed = Some(packed.into());
+        }
+        lookup
     }
 
     /// `outputs` selects `columns` from `q`. `order` names positions in it, and whether each descends.
@@ -131,7 +145,10 @@ impl Lookup {
         while done < keys.len() {
             let chunk = &keys[done..done + self.next_size(keys.len() - done)];
             let positions = self.positions_by_value(chunk);
+            let mut has_small_rows = true;
             let mut deliver = |mut row: Row| {
+                let bytes: usize = row.iter().filter_map(Cell::bytes).map(<[u8]>::len).sum();
+                has_small_rows &= bytes <= MAX_PACKED_ROW_BYTES;
                 let tag = (!matches!(self.batching, Batching::None)).then(|| row.remove(0));
                 let tag = tag.as_ref().and_then(Cell::text).unwrap_or("0");
                 let outcome = match row.len() == self.columns.len() {
@@ -150,7 +167,12 @@ impl Lookup {
                 }
             };
             let params = self.params(chunk).map_err(Fault::misfit)?;
-            link.query(self.sql(chunk.len()), params, &mut deliver).await?;
+            let packs = chunk.len() >= MIN_PACKED_KEYS && self.had_small_rows.load(Relaxed);
+            let sql =
+                self.packed.clone().filter(|_| packs).unwrap_or_else(|| self.sql(chunk.len()));
+            let outcome = link.query(sql, params, &mut deliver).await;
+            self.had_small_rows.store(has_small_rows && outcome.is_ok(), Relaxed);
+            outcome?;
             (done, statements) = (done + chunk.len(), statements + 1);
         }
         Ok(statements)
@@ -190,7 +212,9 @@ impl Lookup {
             _ if size == 1 => copy(0),
             Batching::Arrays(sql) => sql.to_string(),
             Batching::IntList(head, tail) if dialect == Dialect::Postgres => {
-                format!("{head} = ANY($1::int8[]){tail}")
+                // The index compares its own type fastest.
+                let own = self.body.inputs[0].cast.as_deref().unwrap_or("int8");
+                format!("{head} = ANY($1::int8[]::{own}[]){tail}")
             }
             Batching::IntList(head, tail) => {
                 let markers: Vec<_> = (1..=size).map(|number| dialect.marker(number)).collect();

@@ -6,6 +6,7 @@ on_each_database!(
     every_type_reads_as_json_and_is_written_back_whole,
     a_value_that_does_not_fit_is_refused_and_changes_nothing,
     values_and_hash_fields_are_the_columns_own_bytes,
+    large_batches_keep_nulls_bytes_and_absent_rows_apart,
 );
 
 /// The type on SQLite, PostgreSQL and MariaDB ("" where there is none), a literal, and its JSON.
@@ -232,4 +233,37 @@ fn values_and_hash_fields_are_the_columns_own_bytes(db: Db) {
         HGET hash:1 doc => "mended"
     "#,
     );
+}
+
+/// On PostgreSQL such a batch comes back as one row of arrays.
+fn large_batches_keep_nulls_bytes_and_absent_rows_apart(db: Db) {
+    let binary = db.pick(["BLOB", "BYTEA", "BLOB"]);
+    db.run(&format!(
+        "CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(9) UNIQUE, a TEXT, b {binary})"
+    ));
+    db.fill("t", 400);
+    db.run(&format!(
+        "UPDATE t SET a = '{{\"é,' WHERE id % 3 = 0; UPDATE t SET b = {} WHERE id % 2 = 0",
+        db.pick(["X'616263'", "'abc'", "'abc'"])
+    ));
+    let route = |key| format!("[[route]]\nkey = '{key}'\ntable = 't'\ncolumns = ['a', 'b']\n");
+    let forebay = Forebay::serve(&db, &(route("t:{id}") + &route("by:{name}")));
+    let row = |id: u32| match id {
+        401.. => "nil".into(),
+        _ => format!(
+            r#"{{"a":{},"b":{}}}"#,
+            if id.is_multiple_of(3) { r#""{\"é,""# } else { "null" },
+            if id.is_multiple_of(2) { r#""YWJj""# } else { "null" }
+        ),
+    };
+    for prefix in ["t:", "by:n"] {
+        for ids in [1..200, 200..500, 500..800] {
+            let keys: String = ids.clone().map(|id| format!(" {prefix}{id}")).collect();
+            let rows: Vec<String> = ids.map(row).collect();
+            assert_eq!(
+                forebay.client().call(&format!("MGET{keys}")),
+                format!("[{}]", rows.join(", "))
+            );
+        }
+    }
 }

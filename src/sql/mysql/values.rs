@@ -6,7 +6,7 @@ use sqlx::query::Query;
 use sqlx::{Column, MySql, Row, Type, TypeInfo};
 
 use crate::route::{Cell, Kind, Zone};
-use crate::sql::link::Param;
+use crate::sql::link::{Param, RowSink, cells};
 
 pub fn bind(kind: &Kind, cell: &Cell) -> Result<Param, &'static str> {
     let text = match cell {
@@ -44,7 +44,11 @@ pub(super) fn attach(
     }
 }
 
-pub(super) fn decode(row: &MySqlRow, index: usize) -> sqlx::Result<Cell> {
+pub(super) fn decode(row: &MySqlRow, each: RowSink) -> sqlx::Result<()> {
+    cells(row, cell).map(each)
+}
+
+fn cell(row: &MySqlRow, index: usize) -> sqlx::Result<Cell> {
     let Ok(bytes) = row.try_get_unchecked::<&[u8], _>(index) else { return Ok(Cell::Null) };
     let info = row.column(index).type_info();
     let text = || String::from_utf8_lossy(bytes).into_owned();

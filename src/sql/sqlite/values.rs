@@ -5,7 +5,7 @@ use sqlx::sqlite::{SqliteArguments, SqliteRow};
 use sqlx::{Row, Sqlite, TypeInfo, ValueRef};
 
 use crate::route::{Cell, Decimal, Kind};
-use crate::sql::link::Param;
+use crate::sql::link::{Param, RowSink, cells};
 
 pub fn bind(kind: &Kind, cell: &Cell) -> Result<Param, &'static str> {
     match (kind, cell) {
@@ -63,7 +63,11 @@ pub(super) fn attach(
     }
 }
 
-pub(super) fn decode(row: &SqliteRow, index: usize) -> sqlx::Result<Cell> {
+pub(super) fn decode(row: &SqliteRow, each: RowSink) -> sqlx::Result<()> {
+    cells(row, cell).map(each)
+}
+
+fn cell(row: &SqliteRow, index: usize) -> sqlx::Result<Cell> {
     let value = row.try_get_raw(index)?;
     if value.is_null() {
         return Ok(Cell::Null);
@@ -71,8 +75,7 @@ pub(super) fn decode(row: &SqliteRow, index: usize) -> sqlx::Result<Cell> {
     Ok(match value.type_info().name() {
         "INTEGER" => Cell::integer(row.try_get_unchecked::<i64, _>(index)?),
         "REAL" => Cell::float(row.try_get_unchecked::<f64, _>(index)?),
-        "TEXT" => String::from_utf8(row.try_get_unchecked(index)?)
-            .map_or_else(|error| Cell::Bytes(error.into_bytes()), Cell::Text),
+        "TEXT" => Cell::from_utf8(row.try_get_unchecked(index)?),
         _ => Cell::Bytes(row.try_get_unchecked(index)?),
     })
 }
