@@ -1,5 +1,10 @@
 //! Redis's glob patterns: `*`, `?`, `[a-z]`, `[^a]` and `\` escapes, over bytes.
 
+/// The pattern of all that starts with `prefix`.
+pub fn starting_with(prefix: &[u8]) -> Vec<u8> {
+    prefix.iter().flat_map(|&byte| [b'\\', byte]).chain([b'*']).collect()
+}
+
 /// Takes at most `pattern.len() * text.len()` steps: only the latest `*` is ever retried.
 pub fn matches(pattern: &[u8], text: &[u8]) -> bool {
     let (mut rest, mut at) = (pattern, 0);

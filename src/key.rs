@@ -24,20 +24,31 @@ pub struct Place {
     pub irregular: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+pub type KeyText = smallvec::SmallVec<[u8; 32]>;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     pub place: Place,
-    /// As the client spelled it.
-    pub text: smallvec::SmallVec<[u8; 32]>,
+    /// As a client or a row spelled it.
+    pub text: KeyText,
 }
 
 /// What a fence covers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scope {
-    Key(Place),
+    Key(Key),
     /// All irregular keys of a route.
     Irregular(RouteId),
     Route(RouteId),
+}
+
+impl Scope {
+    pub fn route(&self) -> RouteId {
+        match self {
+            Scope::Key(key) => key.place.route,
+            Scope::Irregular(route) | Scope::Route(route) => *route,
+        }
+    }
 }
 
 /// For maps keyed by [`Identity`], which is a hash already.

@@ -7,14 +7,14 @@
 //! | [`cli`] | subcommands and signals; wires everything together |
 //! | [`server`] | sockets and back-pressure |
 //! | [`command`] | what each Redis command means, and the order of replies |
-//! | [`jobs`] | background work: filter builds and expiry sweeps |
+//! | [`jobs`] | background work: the feed pump, the audit, filter builds and expiry sweeps |
 //! | [`cache`] | the steps of a read and of a write |
-//! | [`plain`] | keys that no route matches |
+//! | [`feed`], [`plain`] | the databases' logs of changes; keys that no route matches |
 //! | [`fence`] | fences and loads in flight |
 //! | [`local`], [`sql`], [`upstream`] | the in-memory tier and its filters; the databases; the link to Redis |
 //! | [`route`] | patterns, column types, and the keys that a changed row affects |
 //! | [`resp`], [`config`] | bytes to commands and replies; a file to settings |
-//! | [`op`] | what a write does to a value |
+//! | [`op`], [`tracking`] | what a write does to a value; which client keeps which key |
 //! | [`key`], [`value`] | the nouns that all layers share |
 //! | [`clock`], [`error`], [`float`], [`glob`], [`stats`], [`tls`] | small tools |
 
@@ -24,6 +24,7 @@ pub mod clock;
 pub mod command;
 pub mod config;
 pub mod error;
+pub mod feed;
 pub mod fence;
 pub mod float;
 pub mod glob;
@@ -38,5 +39,6 @@ pub mod server;
 pub mod sql;
 pub mod stats;
 pub mod tls;
+pub mod tracking;
 pub mod upstream;
 pub mod value;

@@ -149,6 +149,16 @@ impl Op {
         )
     }
 
+    /// Whether it changes its key unless it fails.
+    pub fn always_changes(&self) -> bool {
+        matches!(
+            self,
+            Op::Set { when: When::Always, .. }
+                | Op::Increment { .. }
+                | Op::SetFields { only_new: false, .. }
+        )
+    }
+
     pub fn decide(&self, current: Found) -> Result<Decision<'_>> {
         let (edit, answer) = self.edit(current)?;
         let deadline = match self {

@@ -42,6 +42,13 @@ counters! {
     db_reads,
     db_commits,
     db_errors,
+    /// Row changes that the feed has brought.
+    changed_rows,
+    /// Times that the feed has started anew, and so evicted its routes.
+    change_gaps,
+    /// Cached keys that were compared with the database.
+    audited,
+    audit_mismatches,
     commands,
     connections,
     refused_connections,

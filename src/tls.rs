@@ -17,6 +17,11 @@ fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
+/// The feeds' libraries bring a second provider, and rustls panics if it has to choose.
+pub fn install_provider() {
+    _ = Arc::unwrap_or_clone(provider()).install_default();
+}
+
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     let all: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
     let all = all.map_err(|error| format!("cannot read {}: {error}", path.display()))?;

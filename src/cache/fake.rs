@@ -3,17 +3,13 @@
 use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::error;
 use crate::key::{Key, Place, RouteId};
 use crate::sql::{
-    Commit, Fault, Locking, Pending, Session, SessionId, Staged, Store, TransactionId,
+    Commit, Fault, Locking, Pending, Session, SessionId, Staged, Store, TransactionId, Values,
 };
-use crate::value::Packed;
-
-pub type Rows = Vec<error::Result<Option<Packed>>>;
 
 pub enum Call {
-    Read(Vec<Key>, oneshot::Sender<Result<Rows, Fault>>),
+    Read(Vec<Key>, oneshot::Sender<Result<Values, Fault>>),
     /// The key of each write.
     Stage(Vec<Key>, Locking, oneshot::Sender<Result<Staged, Fault>>),
     Commit(oneshot::Sender<Commit>),
@@ -56,7 +52,7 @@ impl Session for Puppet {
         Ok(())
     }
 
-    async fn read(&mut self, keys: &[&Key]) -> Result<Rows, Fault> {
+    async fn read(&mut self, keys: &[&Key]) -> Result<Values, Fault> {
         self.ask(|answer| Call::Read(keys.iter().copied().cloned().collect(), answer)).await
     }
 

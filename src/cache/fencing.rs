@@ -20,8 +20,8 @@ pub trait Fencing: Send + Sync {
         scopes: &[Scope],
     ) -> Result<()>;
 
-    /// Call only when the transaction is known to have ended.
-    fn lower(&self, owner: Owner);
+    /// Call only when the transaction is known to have ended. Returns what was fenced.
+    fn lower(&self, owner: Owner) -> Vec<Scope>;
 }
 
 /// A proxy with no peers.
@@ -34,7 +34,7 @@ impl Fencing for Alone {
         Ok(())
     }
 
-    fn lower(&self, owner: Owner) {
-        self.0.lower(owner);
+    fn lower(&self, owner: Owner) -> Vec<Scope> {
+        self.0.lower(owner)
     }
 }

@@ -4,6 +4,7 @@
 //! it becomes free, so batches grow with load and a lone request waits for nothing. Clients keep
 //! their own deadlines: a lane's statement is never cut short because one of them gave up.
 
+mod aside;
 mod fencing;
 mod lane;
 mod queue;
@@ -18,6 +19,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+pub use aside::Asides;
 pub use fencing::{Alone, Fencing};
 pub use read::Miss;
 pub use write::{MAX_BATCH_STEPS, Write};
@@ -25,10 +27,11 @@ pub use write::{MAX_BATCH_STEPS, Write};
 use crate::clock::{Clock, Moment};
 use crate::error::Error;
 use crate::fence::Fences;
-use crate::key::{Place, Scope};
+use crate::key::{Key, Place, Scope};
 use crate::route::Router;
 use crate::sql::{Fault, FaultKind, Store};
 use crate::stats::{Stats, Throttle};
+use crate::tracking::{self, ClientId, Tracking};
 use queue::Queue;
 use settle::Doubts;
 
@@ -40,6 +43,8 @@ pub struct Parts {
     pub fences: Arc<Fences>,
     pub fencing: Arc<dyn Fencing>,
     pub store: Arc<dyn Store>,
+    pub asides: Asides,
+    pub tracking: Arc<Tracking>,
     pub clock: Clock,
     pub stats: Arc<Stats>,
     pub connections: usize,
@@ -50,10 +55,12 @@ pub struct Cache {
     pub router: Arc<Router>,
     pub fences: Arc<Fences>,
     pub store: Arc<dyn Store>,
+    pub asides: Asides,
+    pub tracking: Arc<Tracking>,
     pub clock: Clock,
     pub timeout: Duration,
+    pub stats: Arc<Stats>,
     fencing: Arc<dyn Fencing>,
-    stats: Arc<Stats>,
     connections: usize,
     queue: Mutex<Queue>,
     /// The largest value of each route's last batch.
@@ -65,7 +72,18 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(parts: Parts) -> Arc<Cache> {
-        let Parts { router, fences, fencing, store, clock, stats, connections, timeout } = parts;
+        let Parts {
+            router,
+            fences,
+            fencing,
+            store,
+            asides,
+            tracking,
+            clock,
+            stats,
+            connections,
+            timeout,
+        } = parts;
         let queue = Mutex::new(Queue::new(&router, connections, store.max_writers()));
         let value_bytes =
             router.routes().iter().map(|_| AtomicUsize::new(ASSUMED_VALUE_BYTES)).collect();
@@ -74,6 +92,8 @@ impl Cache {
             router,
             fences,
             store,
+            asides,
+            tracking,
             clock,
             timeout,
             fencing,
@@ -110,13 +130,34 @@ impl Cache {
     }
 
     /// Drops every spelling of a key, and says whether a value was cached for it.
-    pub fn evict(&self, place: Place, now: Moment) -> bool {
+    pub fn evict(&self, place: Place, key: &[u8], now: Moment) -> bool {
         let was_cached = (self.fences.tier().reader().get(place.identity))
             .is_some_and(|entry| self.fences.is_live(&entry, now) && entry.value().exists());
         let mut scopes = Vec::new();
-        self.router.route(place.route).cover(place, &mut scopes);
+        self.router.route(place.route).cover(Key { place, text: key.into() }, &mut scopes);
         self.fences.evict(&scopes);
+        self.announce(&scopes, |_| tracking::author());
         was_cached
+    }
+
+    /// Passes a change that is now visible on to the caches that others keep: the keys of aside
+    /// routes, and clients' own. `author` gives the client that need not hear of a key.
+    pub fn announce(&self, scopes: &[Scope], author: impl Fn(&Key) -> Option<ClientId>) {
+        if self.asides.is_empty() && !self.tracking.is_in_use() {
+            return;
+        }
+        for scope in scopes {
+            let route = self.router.route(scope.route());
+            match scope {
+                _ if route.is_aside() => self.asides.changed(scope),
+                Scope::Key(key) => self.tracking.routed_changed(key, author(key)),
+                Scope::Irregular(_) => self.tracking.invalidate_irregular(route.id),
+                Scope::Route(_) => {
+                    self.tracking.invalidate_route(route.id);
+                    self.tracking.broadcast_unknown(route.pattern.prefix());
+                }
+            }
+        }
     }
 
     /// Drops the routes of one Redis database, or of all.

@@ -71,7 +71,7 @@ impl Cache {
             let until = Instant::now() + self.timeout;
             let session = lane.open(&*self.store, until).await?;
             if within(until, session.has_ended(&transaction)).await? {
-                self.fencing.lower(owner);
+                self.announce(&self.fencing.lower(owner), |_| None);
                 self.doubts.open.lock().retain(|doubt| doubt.0 != owner);
             }
         }

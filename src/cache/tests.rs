@@ -8,9 +8,9 @@ use super::fake::{Call, Puppet};
 use super::*;
 use crate::error::Result;
 use crate::fence::{Load, Owner};
-use crate::key::Key;
 use crate::local::Tier;
 use crate::op::{Answer, Op};
+use crate::plain::Keyspace;
 use crate::route::{Kind, Route, Routed};
 use crate::sql::{Commit, Locking, Staged, Step, TransactionId};
 use crate::value::{Packed, Value};
@@ -30,7 +30,7 @@ impl Staging {
     }
 
     fn succeed(self) {
-        let affected = self.0.iter().map(|key| Scope::Key(key.place)).collect();
+        let affected = self.0.iter().map(|key| Scope::Key(key.clone())).collect();
         let answers = vec![Ok(vec![Answer::Ok]); self.0.len()];
         _ = self.2.send(Ok(Staged { transaction: TransactionId("1".into()), affected, answers }));
     }
@@ -54,12 +54,16 @@ impl Rig {
             [(0, "a{id}"), (1, "b{id}")].map(|(id, key)| Route::for_test(id, key, &Kind::INT64));
         let (fences, (puppet, calls)) =
             (Arc::new(Fences::new(Tier::new(1 << 20), 2)), mpsc::unbounded_channel());
+        let (router, clock) = (Arc::new(Router::new(routes.into(), Vec::new())), Clock::start());
+        let plain = Arc::new(Keyspace::new(0, Default::default(), Arc::default()));
         let cache = Cache::new(Parts {
-            router: Arc::new(Router::new(routes.into(), Vec::new())),
+            asides: Asides::new(router.clone(), plain, None, clock),
+            tracking: Arc::default(),
+            router,
             fencing: fencing(fences.clone()),
             fences,
             store: Arc::new(Puppet(puppet)),
-            clock: Clock::start(),
+            clock,
             stats: Arc::default(),
             connections: 4,
             timeout: TIMEOUT,
@@ -103,7 +107,7 @@ impl Rig {
     fn run<const N: usize>(&self, keys: [&str; N]) -> [Arc<Write>; N] {
         let deadline = self.cache.deadline(self.cache.clock.now());
         let writes = keys.map(|key| {
-            Write::new(vec![Step { key: self.key(key), op: Op::put("v".into()) }], deadline)
+            Write::new(vec![Step { key: self.key(key), op: Op::put("v".into()) }], None, deadline)
         });
         self.cache.submit(&writes);
         writes
@@ -225,8 +229,8 @@ async fn a_write_whose_fences_cannot_be_raised_is_rolled_back() {
             self.0.raise(owner, id, scopes).await.and(Err(Error::request("cut off")))
         }
 
-        fn lower(&self, owner: Owner) {
-            self.0.lower(owner);
+        fn lower(&self, owner: Owner) -> Vec<Scope> {
+            self.0.lower(owner)
         }
     }
     let mut rig = Rig::with_fencing(|fences| Arc::new(CutOff(Alone(fences))));

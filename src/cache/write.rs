@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::time::Duration;
 
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout_at};
@@ -16,11 +17,15 @@ use super::queue::Run;
 use crate::clock::Moment;
 use crate::error::{Error, Result};
 use crate::fence::Owner;
+use crate::key::Key;
 use crate::op::Answer;
 use crate::sql::{Commit, Fault, FaultKind, Locking, Pending, Staged, Step};
+use crate::tracking::ClientId;
 
 pub const MAX_BATCH_STEPS: usize = 256;
 const CONFLICT_RETRIES: u32 = 4;
+/// How long a reply waits for the keys of aside routes to go. They go in any case.
+const ASIDE_WAIT: Duration = Duration::from_millis(50);
 
 const NOT_WRITTEN: Error =
     Error::fixed("DBERR the database did not answer within `timeout`; nothing was written");
@@ -35,6 +40,8 @@ const ABANDONED: u8 = 2;
 /// Steps that take effect together or not at all.
 pub struct Write {
     steps: Vec<Step>,
+    /// Its client, if that asked not to hear of its own changes.
+    author: Option<ClientId>,
     deadline: Moment,
     /// Settles the race between the client, which gives up, and the lane, which sends COMMIT.
     state: AtomicU8,
@@ -57,8 +64,14 @@ enum Failure {
 }
 
 impl Write {
-    pub fn new(steps: Vec<Step>, deadline: Moment) -> Arc<Write> {
-        Arc::new(Write { steps, deadline, state: AtomicU8::new(WAITING), outcome: SetOnce::new() })
+    pub fn new(steps: Vec<Step>, author: Option<ClientId>, deadline: Moment) -> Arc<Write> {
+        Arc::new(Write {
+            steps,
+            author,
+            deadline,
+            state: AtomicU8::new(WAITING),
+            outcome: SetOnce::new(),
+        })
     }
 
     fn moves(&self, from: u8, to: u8) -> bool {
@@ -165,8 +178,7 @@ impl Cache {
                 let commit = timeout_at(until, session.commit()).await;
                 match commit.unwrap_or_else(|_| Commit::Unknown(Fault::timeout())) {
                     Commit::Committed => {
-                        self.fencing.lower(owner);
-                        self.stats.db_commits.increment(1);
+                        self.finish(attempt, owner).await;
                         attempt.answer(staged.answers);
                         return Ok(());
                     }
@@ -184,6 +196,18 @@ impl Cache {
         self.fencing.lower(owner);
         self.roll_back(lane, None).await;
         Err(failure)
+    }
+
+    async fn finish(&self, attempt: &Attempt, owner: Owner) {
+        let scopes = self.fencing.lower(owner);
+        let has_authors = attempt.writes.iter().any(|(_, write)| write.author.is_some());
+        self.announce(&scopes, |key| has_authors.then(|| attempt.author_of(key)).flatten());
+        self.stats.db_commits.increment(1);
+        if scopes.iter().any(|scope| self.router.route(scope.route()).is_aside()) {
+            let deadlines = attempt.writes.iter().map(|(_, it)| self.clock.instant(it.deadline));
+            let until = deadlines.fold(Instant::now() + ASIDE_WAIT * 2, Instant::min) - ASIDE_WAIT;
+            _ = timeout_at(until, self.asides.confirmed()).await;
+        }
     }
 
     /// The COMMIT may still take effect, at any time. The fences stay up until it cannot.
@@ -212,6 +236,13 @@ impl Attempt {
         self.writes
             .iter()
             .all(|(_, write)| now < write.deadline && write.moves(WAITING, COMMITTING))
+    }
+
+    /// Another client's write may affect `key` through any route, so it must be the only client.
+    fn author_of(&self, key: &Key) -> Option<ClientId> {
+        let writes = self.writes.iter().map(|(_, write)| write);
+        let names_it = writes.clone().flat_map(|write| &write.steps).any(|step| step.key == *key);
+        writes.map(|write| write.author).reduce(|a, b| a.filter(|_| a == b))?.filter(|_| names_it)
     }
 
     fn release(&self) {

@@ -1,7 +1,9 @@
 //! The command line.
 
+mod check;
 mod demo;
 mod proxy;
+mod setup;
 
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -12,10 +14,8 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-use proxy::Backends;
 pub use proxy::Proxy;
 
-use crate::clock::Clock;
 use crate::config::{Config, Source};
 
 /// A Redis endpoint that reads through and writes through to a SQL database.
@@ -43,21 +43,33 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
     },
+    /// Print the SQL that the change feed needs
+    Setup {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+        /// Run it too
+        #[arg(long)]
+        apply: bool,
+    },
 }
 
 /// A message that is ready to print.
 type Failure = String;
 
 pub fn main() -> ExitCode {
+    crate::tls::install_provider();
     let arguments = Arguments::parse();
-    let filter =
-        EnvFilter::try_from_env("FOREBAY_LOG").unwrap_or_else(|_| "info,sqlx=error".into());
+    let filter = EnvFilter::try_from_env("FOREBAY_LOG")
+        .unwrap_or_else(|_| "info,sqlx=error,pgwire_replication=off".into());
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logger.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
     let outcome = match arguments.command {
         Command::Demo { listen } => demo::run(&listen),
         Command::Serve { config } => read(&config).and_then(|source| serve(&source, |_| {})),
-        Command::Check { config } => read(&config).and_then(|source| check(&source)),
+        Command::Check { config } => read(&config).and_then(|source| check::run(&source)),
+        Command::Setup { config, apply } => {
+            read(&config).and_then(|source| setup::run(&source, apply))
+        }
     };
     outcome.map_or_else(
         |failure| {
@@ -116,22 +128,6 @@ fn serve(source: &Source, announce: impl FnOnce(&Proxy)) -> Result<(), Failure> 
         proxy.run(shutdown).await;
         Ok(())
     })
-}
-
-fn check(source: &Source) -> Result<(), Failure> {
-    let config = parse(source)?;
-    let backends =
-        runtime(1)?.block_on(Backends::open(&config, Clock::start(), Default::default()));
-    let database = backends.map_err(|problem| source.render(&problem))?.database;
-    let mut report = String::new();
-    for route in database.router().routes() {
-        report += &format!("{}\n", route.name());
-        for (label, line) in database.summary(route.id) {
-            report += &format!("  {label:<8} {line}\n");
-        }
-    }
-    print(&format!("{report}{} is valid\n", source.path.display()));
-    Ok(())
 }
 
 /// Unlike `print!`, it does not panic when nobody reads.

@@ -2,34 +2,44 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::cache::{Alone, Cache, Parts};
+use crate::cache::{Alone, Asides, Cache, Parts};
 use crate::clock::Clock;
 use crate::command::{Clients, Scripts, Service, SlowLog, Users};
-use crate::config::{Config, Problem, Tls};
+use crate::config::{Changes, Config, Problem, Tls};
+use crate::feed::{Feed, Status};
 use crate::fence::Fences;
+use crate::jobs::{Audit, Follower, Launch, Pump};
 use crate::local::Tier;
 use crate::plain::{DATABASES, Keyspace};
 use crate::sql::Database;
 use crate::stats::Stats;
+use crate::tracking::Tracking;
 use crate::upstream::Upstream;
 use crate::{jobs, server, tls};
+
+/// For each step of the start that can also finish while clients are served.
+const START_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Proxy {
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
     address: SocketAddr,
     service: Arc<Service>,
+    /// They end when this is dropped.
+    jobs: JoinSet<()>,
 }
 
 /// All that the configuration names outside itself.
 pub struct Backends {
-    pub database: Database,
-    upstream: Option<Upstream>,
+    pub feed: Arc<Feed>,
+    upstream: Option<Arc<Upstream>>,
     tls: Option<TlsAcceptor>,
 }
 
@@ -46,21 +56,29 @@ impl Backends {
                 .map_err(|it| Problem::at(setting, it))
         };
         let tls = config.tls.as_ref().map(acceptor).transpose()?;
-        let database = Database::open(config, clock, stats).await?;
+        let feed = Arc::new(Feed::new(config, Database::open(config, clock, stats).await?)?);
         let upstream = match &config.redis {
             Some(redis) => Some(Upstream::open(redis, &config.directory, DATABASES).await?),
             None => None,
         };
-        Ok(Backends { database, upstream, tls })
+        let databases = upstream.as_ref().map_or(DATABASES, |upstream| upstream.databases);
+        if let Some(route) = config.routes.iter().find(|route| route.aside && route.db >= databases)
+        {
+            return Err(Problem::at(&route.key, format!("Redis has no database {}", route.db)));
+        }
+        Ok(Backends { feed, upstream: upstream.map(Arc::new), tls })
     }
+}
+
+pub fn feed_required(config: &Config, cause: &str) -> Problem {
+    Problem::at(&config.database.changes, format!("there is no change feed: {cause}"))
 }
 
 impl Proxy {
     /// Checks the routes and binds the address. Nothing is served until [`Self::run`].
     pub async fn start(config: &Config) -> Result<Proxy, Problem> {
         let (stats, clock) = (Arc::new(Stats::default()), Clock::start());
-        let Backends { database, upstream, tls } =
-            Backends::open(config, clock, stats.clone()).await?;
+        let Backends { feed, upstream, tls } = Backends::open(config, clock, stats.clone()).await?;
         let wanted = config.address()?;
         let (address, listener) = server::listen(wanted)
             .and_then(|listener| Ok((listener.local_addr()?, listener)))
@@ -68,11 +86,19 @@ impl Proxy {
                 Problem::at(&config.listen, format!("cannot listen on {wanted}: {error}"))
             })?;
         let fences = Arc::new(Fences::new(Tier::new(config.cache.memory), config.routes.len()));
+        let (router, tracking) = (feed.database.router().clone(), Arc::new(Tracking::default()));
+        let plain = Arc::new(Keyspace::new(
+            config.cache.plain_memory,
+            config.cache.plain_eviction,
+            tracking.clone(),
+        ));
         let cache = Cache::new(Parts {
-            router: database.router().clone(),
+            asides: Asides::new(router.clone(), plain.clone(), upstream.clone(), clock),
+            router,
+            tracking,
             fencing: Arc::new(Alone(fences.clone())),
             fences,
-            store: Arc::new(database),
+            store: Arc::new(feed.database.clone()),
             clock,
             stats: stats.clone(),
             connections: config.database.connections,
@@ -80,8 +106,9 @@ impl Proxy {
         });
         let service = Service {
             cache,
-            plain: Arc::new(Keyspace::new(config.cache.plain_memory, config.cache.plain_eviction)),
-            upstream: upstream.map(Arc::new),
+            plain,
+            upstream,
+            feed: Arc::new(Status::new(config.database.max_lag)),
             stats,
             clients: Clients::default(),
             users: Users::new(config),
@@ -91,7 +118,51 @@ impl Proxy {
             port: address.port(),
             run_id: fastrand::u128(..),
         };
-        Ok(Proxy { listener, tls, address, service: Arc::new(service) })
+        let mut proxy =
+            Proxy { listener, tls, address, service: Arc::new(service), jobs: JoinSet::new() };
+        proxy.start_jobs();
+        proxy.start_feed(config, feed).await?;
+        proxy.service.cache.asides.catch_up(Instant::now() + START_WAIT).await;
+        // A filter that was built before the feed began would be discarded.
+        proxy.jobs.spawn(jobs::keep_filters_built(proxy.service.cache.clone()));
+        Ok(proxy)
+    }
+
+    fn start_jobs(&mut self) {
+        let Service { cache, plain, upstream, .. } = &*self.service;
+        self.jobs.spawn(jobs::sweep_tier(cache.clone()));
+        self.jobs.spawn(jobs::sweep_plain_keys(plain.clone(), cache.clock));
+        self.jobs.spawn(jobs::expire_tracked_keys(cache.clone()));
+        if let Some(upstream) = upstream {
+            self.jobs.spawn(upstream.clone().follow());
+            self.jobs.spawn(jobs::listen_to_upstream(cache.tracking.clone(), upstream.clone()));
+        }
+        let cache = cache.clone();
+        self.jobs.spawn(async move { cache.asides.run().await });
+    }
+
+    /// Waits a little for the first heartbeat, so that the first reads are cached.
+    async fn start_feed(&mut self, config: &Config, feed: Arc<Feed>) -> Result<(), Problem> {
+        let setting = *config.database.changes.get_ref();
+        if setting == Changes::Off || config.routes.is_empty() {
+            return Ok(());
+        }
+        let (cache, status) = (&self.service.cache, &self.service.feed);
+        let pump = Pump::new(feed, cache.clone(), status.clone());
+        let (follower, mut launch) = Follower::new(pump, setting == Changes::Require);
+        self.jobs.spawn(follower.run());
+        self.jobs.spawn(Audit::run(cache.clone(), status.clone(), config.cache.audit));
+        _ = launch.wait_for(|launch| *launch != Launch::Inspecting).await;
+        _ = timeout(START_WAIT, launch.wait_for(|launch| *launch != Launch::Starting)).await;
+        let launch = launch.borrow().clone();
+        match launch {
+            Launch::Failed(cause) if setting == Changes::Require => {
+                return Err(feed_required(config, &cause));
+            }
+            Launch::Started => _ = timeout(START_WAIT, status.sync(START_WAIT)).await,
+            _ => {}
+        }
+        Ok(())
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -99,16 +170,10 @@ impl Proxy {
     }
 
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
-        let (cache, mut background) = (self.service.cache.clone(), JoinSet::new());
-        background.spawn(jobs::keep_filters_built(cache.clone()));
-        background.spawn(jobs::sweep_tier(cache.clone()));
-        background.spawn(jobs::sweep_plain_keys(self.service.plain.clone(), cache.clock));
-        if let Some(upstream) = self.service.upstream.clone() {
-            background.spawn(upstream.follow());
-        }
+        let cache = self.service.cache.clone();
         let lanes = tokio::spawn(cache.clone().run());
         server::serve(self.listener, self.tls, self.service, shutdown).await;
         cache.close();
-        _ = tokio::time::timeout(cache.timeout, lanes).await;
+        _ = timeout(cache.timeout, lanes).await;
     }
 }

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use crate::clock::Moment;
 use crate::resp::Protocol;
+use crate::tracking::Mailbox;
 
 /// Until a client has had a reply from the upstream.
 const ASSUMED_REPLY_BYTES: usize = 1 << 20;
@@ -27,6 +28,7 @@ pub struct Client {
     pub local: SocketAddr,
     pub connected: Moment,
     pub(super) profile: Mutex<Profile>,
+    pub(super) mailbox: Arc<Mailbox>,
     /// Its largest reply from the upstream, halved for each batch since.
     reply_bytes: AtomicUsize,
     is_dismissed: AtomicBool,
@@ -44,6 +46,7 @@ pub(super) struct Profile {
     pub protocol: Protocol,
     pub user: String,
     pub is_subscribed: bool,
+    pub is_tracking: bool,
     pub command: &'static str,
     pub active_ms: u64,
 }
@@ -51,7 +54,7 @@ pub(super) struct Profile {
 impl Clients {
     pub fn add(&self, peer: SocketAddr, local: SocketAddr, connected: Moment) -> Arc<Client> {
         let id = self.last_id.fetch_add(1, Relaxed) + 1;
-        let (profile, is_dismissed, is_killed, waker) = Default::default();
+        let (profile, mailbox, is_dismissed, is_killed, waker) = Default::default();
         let reply_bytes = AtomicUsize::new(ASSUMED_REPLY_BYTES);
         let client = Arc::new(Client {
             id,
@@ -59,6 +62,7 @@ impl Clients {
             local,
             connected,
             profile,
+            mailbox,
             reply_bytes,
             is_dismissed,
             is_killed,
@@ -70,6 +74,10 @@ impl Clients {
 
     pub(super) fn remove(&self, id: u64) {
         self.all.remove(&id);
+    }
+
+    pub(super) fn get(&self, id: u64) -> Option<Arc<Client>> {
+        self.all.get(&id).map(|client| client.clone())
     }
 
     pub fn count(&self) -> usize {
@@ -113,7 +121,9 @@ impl Client {
         self.is_dismissed.load(SeqCst)
     }
 
-    pub fn wake_when_dismissed(&self, waker: &Waker) {
+    /// For when it is dismissed, or has mail.
+    pub fn wake_by(&self, waker: &Waker) {
         self.waker.register(waker);
+        self.mailbox.wake_by(waker);
     }
 }

@@ -22,6 +22,7 @@ use crate::op::{Answer, CHANGED, Op};
 use crate::resp::{Args, OwnedArgs, Raw};
 use crate::route::Routed;
 use crate::sql::Step;
+use crate::tracking;
 use crate::upstream::{NOT_SENT, Own, Request, Upstream, Variant, Via};
 use crate::value::{Found, Packed};
 
@@ -159,11 +160,12 @@ impl Turn<'_> {
             })));
             return self.finish_compound();
         }
+        let author = tracking::author();
         let work = async move {
             let (held, _) = await_loads(cache.clone(), held, deadline).await?;
             let mut results = Results { values: held.into_iter().collect(), ..Results::default() };
             if uses_sql {
-                let write = Write::new(steps, deadline);
+                let write = Write::new(steps, author, deadline);
                 cache.submit(std::slice::from_ref(&write));
                 match cache.written(&write).await {
                     Err(error) if error == CHANGED => return Ok(None),

@@ -85,7 +85,11 @@ impl<'a> Turn<'a> {
                 _ => {}
             }
         }
-        self.dispatch_any(command, args, first)
+        let outcome = self.dispatch_any(command, args, first);
+        if !matches!(outcome, Err(Halt::Wait)) && !args.is(0, "client") {
+            self.session.end_caching_choice();
+        }
+        outcome
     }
 
     #[inline(never)]
@@ -117,8 +121,13 @@ impl<'a> Turn<'a> {
         if self.session.queue.is_some() && !command.is_some_and(|it| it.ends_queueing(args)) {
             return self.enqueue(command, args);
         }
+        if self.is_about_invalidations(args) {
+            return self.change_own_subscription(args);
+        }
         let verb = self.admit(command, args)?;
-        match (verb, self.venue(verb, args, self.session.db, Some(first))?) {
+        let venue = self.venue(verb, args, self.session.db, Some(first))?;
+        self.observe(verb, args, self.session.db, matches!(venue, Venue::Upstream(_)));
+        match (verb, venue) {
             (Verb::Foreign(spec), Venue::Upstream(slot)) => self.run_foreign(spec, args, slot),
             (_, Venue::Upstream(slot)) => {
                 self.forward(args, slot, verb.may_write())?;

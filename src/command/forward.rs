@@ -9,6 +9,7 @@ use super::Service;
 use super::replies::{Blocks, Origin};
 use super::session::{Halt, Outcome, Session, Turn};
 use crate::error::{Error, Result};
+use crate::key::KeyText;
 use crate::resp::{Args, Out};
 use crate::upstream::{Request, Response, Spec, Upstream, Variant, Via};
 
@@ -23,6 +24,8 @@ pub struct Batch {
     request: Request,
     origin: Option<Origin>,
     writes: bool,
+    /// Keys that are no longer tracked for the client, because it is writing them under NOLOOP.
+    pub untracked: Vec<KeyText>,
 }
 
 impl Session {
@@ -39,10 +42,16 @@ impl Session {
     }
 
     fn send_batch(&mut self, upstream: &Arc<Upstream>) {
-        let (Batch { request, origin, writes }, client) =
+        let (Batch { request, origin, writes, untracked }, client) =
             (std::mem::take(&mut self.batch), self.client.clone());
+        let untracked = (!untracked.is_empty()).then(|| (self.service.clone(), untracked));
         let reply = upstream.route(Via::Shared, self.variant(), request).map(|response| {
             move |out: &mut Out| {
+                if let Some((service, keys)) = untracked
+                    && response.replies().any(|reply| reply.ok().is_err())
+                {
+                    keys.iter().for_each(|key| service.cache.tracking.tell(client.id, key));
+                }
                 client.note_reply_bytes(
                     response.replies().map(|reply| reply.0.len()).max().unwrap_or_default(),
                 );

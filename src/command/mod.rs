@@ -21,6 +21,7 @@ mod session;
 mod slowlog;
 mod subscriptions;
 mod table;
+mod tracking;
 mod watches;
 mod write;
 
@@ -34,6 +35,7 @@ pub use slowlog::SlowLog;
 
 use crate::cache::Cache;
 use crate::config::Limits;
+use crate::feed::Status;
 use crate::plain::Keyspace;
 use crate::stats::Stats;
 use crate::upstream::Upstream;
@@ -44,6 +46,7 @@ pub struct Service {
     pub plain: Arc<Keyspace>,
     /// Where plain keys go, in place of `plain`.
     pub upstream: Option<Arc<Upstream>>,
+    pub feed: Arc<Status>,
     pub stats: Arc<Stats>,
     pub clients: Clients,
     pub users: Users,

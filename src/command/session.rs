@@ -13,6 +13,7 @@ use super::forward::Batch;
 use super::replies::{Blocks, Origin, Replies};
 use super::subscriptions::Subscriptions;
 use super::table::{self, Run};
+use super::tracking::Mode;
 use super::watches::Watches;
 use super::{Client, Service};
 use crate::cache::Write;
@@ -23,6 +24,7 @@ use crate::key::{ByIdentity, Identity};
 use crate::local::Reader;
 use crate::resp::{Args, Inbox, Out};
 use crate::route::Routed;
+use crate::tracking::authored_by;
 use crate::upstream::Own;
 
 /// Commands whose keys are looked up together, so that their cache misses overlap.
@@ -49,6 +51,9 @@ pub struct Session {
     /// The connection to the upstream on which blocking commands wait.
     pub(super) parking: Own,
     pub(super) subscriptions: Option<Subscriptions>,
+    /// With no upstream, the one channel that it can subscribe to is that of invalidations.
+    pub(super) hears_invalidations: bool,
+    pub(super) tracking: Option<Mode>,
     /// Between MULTI and EXEC.
     pub(super) queue: Option<Queue>,
     pub(super) watches: Watches,
@@ -115,6 +120,8 @@ impl Session {
             batch: Batch::default(),
             parking: Own::default(),
             subscriptions: None,
+            hears_invalidations: false,
+            tracking: None,
             queue: None,
             watches: Watches::default(),
             compound: None,
@@ -149,7 +156,7 @@ impl Session {
             self.reading.shrink_to(GROUP);
             self.loads_kept = self.reading.len();
         }
-        self.relay_messages(cx) || has_resolved
+        self.relay_messages(cx) | self.deliver_notices() | has_resolved
     }
 
     pub fn is_finished(&self) -> bool {
@@ -171,7 +178,8 @@ impl Session {
         self.user.as_ref().is_some_and(|user| user.is_unrestricted())
             && self.queue.is_none()
             && self.compound.is_none()
-            && self.subscriptions.is_none()
+            && !self.is_subscribed()
+            && self.tracking.is_none()
             && self.watches.routed.is_empty()
     }
 
@@ -187,7 +195,7 @@ impl Session {
                 Ok(0) => break Progress::NeedsInput,
                 Ok(_) if self.replies.unsent().len() >= pause_at => break Progress::Paused,
                 Ok(ready) => {
-                    let done = self.run_group(service, inbox, ready);
+                    let done = authored_by(self.author(), || self.run_group(service, inbox, ready));
                     inbox.consume(done);
                     if done == 0 {
                         break Progress::Blocked;
@@ -205,6 +213,8 @@ impl Session {
             service.cache.submit(&self.run);
             self.run.clear();
         }
+        // With the reply to a write, or the client could look in its own cache first.
+        self.deliver_notices();
         progress
     }
 
@@ -269,6 +279,8 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.watches.clear(&self.service.plain);
         self.parking.hang_up();
+        self.stop_tracking();
+        self.client.mailbox.close();
         self.service.clients.remove(self.client.id);
     }
 }
@@ -295,7 +307,7 @@ impl Turn<'_> {
         let (session, mut profile) = (&self.session, self.session.client.profile.lock());
         (profile.command, profile.active_ms, profile.db) = (command, self.now.0, session.db);
         (profile.protocol, profile.is_subscribed) =
-            (session.replies.protocol(), session.subscriptions.is_some());
+            (session.replies.protocol(), session.is_subscribed());
     }
 
     /// Defers a reply that `finish` writes once `work` is done.

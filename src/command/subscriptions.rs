@@ -7,6 +7,9 @@ use crate::error::{Error, Result};
 use crate::resp::{Args, Out, Protocol, Raw};
 use crate::upstream::{Event, Request, Subscriber};
 
+/// Where a RESP2 client gets the invalidations that another redirects to it.
+pub const INVALIDATIONS: &str = "__redis__:invalidate";
+
 pub struct Subscriptions {
     subscriber: Subscriber,
     /// A command's confirmations are still coming, and no other command may run.
@@ -30,9 +33,29 @@ impl Turn<'_> {
         Ok(())
     }
 
+    /// Whether it is the one kind of (un)subscribing that needs no upstream.
+    pub fn is_about_invalidations(&self, args: Args) -> bool {
+        let names_it = args.count() == 2 && &args[1] == INVALIDATIONS.as_bytes();
+        let is_leaving = names_it || args.count() == 1 && self.session.hears_invalidations;
+        (args.is(0, "subscribe") && names_it || args.is(0, "unsubscribe") && is_leaving)
+            && self.service.upstream.is_none()
+            && self.session.user.is_some()
+    }
+
+    pub fn change_own_subscription(&mut self, args: Args) -> Outcome {
+        self.wait_until_idle()?;
+        let joins = args.is(0, "subscribe");
+        (self.session.hears_invalidations, self.is_ordinary) = (joins, false);
+        let out = self.out();
+        out.push(3);
+        out.bulk(if joins { "subscribe" } else { "unsubscribe" });
+        out.bulk(INVALIDATIONS);
+        Ok(out.integer(joins.into()))
+    }
+
     /// In RESP2 a reply could not be told from a message.
     pub fn is_in_subscribed_mode(&self) -> bool {
-        self.session.subscriptions.is_some() && self.session.replies.protocol() == Protocol::Resp2
+        self.session.is_subscribed() && self.session.replies.protocol() == Protocol::Resp2
     }
 
     pub fn check_subscribed_mode(&self, name: &str) -> Result<()> {
@@ -49,6 +72,10 @@ impl Turn<'_> {
 }
 
 impl Session {
+    pub(super) fn is_subscribed(&self) -> bool {
+        self.subscriptions.is_some() || self.hears_invalidations
+    }
+
     /// Returns whether anything came.
     pub(super) fn relay_messages(&mut self, cx: &mut Context) -> bool {
         let mut has_relayed = false;

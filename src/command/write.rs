@@ -14,6 +14,7 @@ use crate::op::{Answer, Op};
 use crate::resp::{Args, Out};
 use crate::route::Routed;
 use crate::sql::Step;
+use crate::tracking;
 use crate::value::Found;
 
 /// What a command comes to for one of its keys. A read has no op.
@@ -118,7 +119,7 @@ impl Turn<'_> {
                 .into_iter()
                 .filter_map(|part| if let Part::Step(step) = part { Some(step) } else { None });
             let cache = self.service.cache.clone();
-            let write = Write::new(steps.collect(), cache.deadline(self.now));
+            let write = Write::new(steps.collect(), tracking::author(), cache.deadline(self.now));
             self.session.run.push(write.clone());
             let work = async move { cache.written(&write).await };
             self.defer(Blocks::Everything, args, work, move |answers, out| {
@@ -158,7 +159,7 @@ impl Turn<'_> {
             Part::Plain(Some(op)) => self.service.plain.apply(db, key, op, self.now),
             Part::Mistyped(Some(op)) => Ok(op.decide(Found::NIL)?.answer),
             Part::Evict(place) => {
-                Ok(Answer::Integer(self.service.cache.evict(*place, self.now).into()))
+                Ok(Answer::Integer(self.service.cache.evict(*place, key, self.now).into()))
             }
             _ => unreachable!("it is someone else's part"),
         }

@@ -54,8 +54,21 @@ pub struct Database {
     pub ca: Option<PathBuf>,
     #[serde(default = "default_connections", deserialize_with = "units::within::<1, 1024, _>")]
     pub connections: usize,
-    #[serde(default = "default_timeout", deserialize_with = "units::timeout")]
+    #[serde(default = "default_timeout", deserialize_with = "units::wait::<1, _>")]
     pub timeout: Duration,
+    #[serde(default = "default_changes")]
+    pub changes: Spanned<Changes>,
+    pub changes_url: Option<Spanned<String>>,
+    #[serde(default = "default_max_lag", deserialize_with = "units::wait::<50, _>")]
+    pub max_lag: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Changes {
+    Auto,
+    Require,
+    Off,
 }
 
 #[derive(Deserialize)]
@@ -63,6 +76,8 @@ pub struct Database {
 pub struct Cache {
     #[serde(deserialize_with = "units::size::<{ 1 << 16 }, { usize::MAX }, _>")]
     pub memory: usize,
+    #[serde(deserialize_with = "units::within::<0, 100_000, _>")]
+    pub audit: usize,
     #[serde(deserialize_with = "units::size::<0, { usize::MAX }, _>")]
     pub plain_memory: usize,
     pub plain_eviction: Eviction,
@@ -148,9 +163,22 @@ fn default_timeout() -> Duration {
     Duration::from_millis(1500)
 }
 
+fn default_changes() -> Spanned<Changes> {
+    Spanned::new(0..0, Changes::Auto)
+}
+
+fn default_max_lag() -> Duration {
+    Duration::from_secs(2)
+}
+
 impl Default for Cache {
     fn default() -> Cache {
-        Cache { memory: 256 << 20, plain_memory: 256 << 20, plain_eviction: Eviction::default() }
+        Cache {
+            memory: 256 << 20,
+            audit: 1,
+            plain_memory: 256 << 20,
+            plain_eviction: Eviction::default(),
+        }
     }
 }
 

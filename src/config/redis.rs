@@ -18,7 +18,7 @@ pub struct Redis {
     pub prefix: Spanned<String>,
     pub ca: Option<Spanned<PathBuf>>,
     pub sentinel_password: Option<Secret>,
-    #[serde(default = "default_timeout", deserialize_with = "units::timeout")]
+    #[serde(default = "default_timeout", deserialize_with = "units::wait::<1, _>")]
     pub timeout: Duration,
     /// Commands that would otherwise be refused, such as `CONFIG SET`.
     #[serde(default)]

@@ -10,7 +10,7 @@ use super::{Problem, units};
 
 type Text = Spanned<String>;
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RouteConfig {
     pub key: Text,
@@ -28,6 +28,11 @@ pub struct RouteConfig {
     pub delete: Option<Text>,
     pub incr: Option<Text>,
     pub keys: Option<Text>,
+
+    #[serde(default)]
+    pub aside: bool,
+    #[serde(default = "default_settle", deserialize_with = "units::wait::<0, _>")]
+    pub settle: Duration,
 
     pub depends: Option<BTreeMap<Text, Spanned<Depends>>>,
     pub format: Option<Spanned<Format>>,
@@ -62,7 +67,7 @@ pub enum Writes {
     Behind,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(untagged, expecting = "expected a key, a list of keys, or \"ttl\"")]
 pub enum Depends {
     One(String),
@@ -82,6 +87,10 @@ impl Depends {
 
 fn default_ttl() -> Duration {
     Duration::from_secs(300)
+}
+
+fn default_settle() -> Duration {
+    Duration::from_secs(1)
 }
 
 fn default_jitter() -> f64 {
@@ -119,8 +128,22 @@ impl RouteConfig {
             (Some(_), Some(read)) => {
                 Err(Problem::at(read, "a route has `table` or `read`, not both"))
             }
-            (None, None) => Err(Problem::at(&self.key, "a route needs `table` or `read`")),
+            (None, None) if self.aside => self.validate_aside_route(),
+            (None, None) => {
+                Err(Problem::at(&self.key, "a route needs `table` or `read`, or `aside = true`"))
+            }
         }
+    }
+
+    fn validate_aside_route(&self) -> Result<(), Problem> {
+        let mut tables = self.depends.iter().flatten();
+        if tables.any(|(_, keys)| !keys.get_ref().templates().is_empty()) {
+            return Ok(());
+        }
+        Err(Problem::at(
+            &self.key,
+            "an aside route needs `depends`, which names a changed row's keys",
+        ))
     }
 
     fn validate_table_route(&self) -> Result<(), Problem> {

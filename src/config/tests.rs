@@ -15,7 +15,10 @@ fn defaults_are_the_documented_ones() {
     assert_eq!(config.address().unwrap().to_string(), "127.0.0.1:6380");
     assert_eq!((config.database.connections, config.database.timeout.as_millis()), (8, 1500));
     assert_eq!((config.cache.memory, config.limits.request), (256 << 20, 64 << 20));
+    assert!(*config.database.changes.get_ref() == Changes::Auto);
+    assert_eq!((config.database.max_lag.as_secs(), config.cache.audit), (2, 1));
     let route = &config.routes[0];
+    assert_eq!(route.settle.as_secs(), 1);
     assert_eq!((route.ttl.as_secs(), route.jitter, route.null_ttl.as_secs()), (300, 0.1, 30));
 }
 
@@ -50,7 +53,11 @@ fn a_bad_setting_is_named_with_its_line() {
         ("password = \"\"\n", "", "`password` is empty", 1),
         ("", "timeout = 5\n", "5 is not a duration", 3),
         ("", "connections = 0\n", "at least 1", 3),
-        ("", "changes = \"require\"\n", "`changes` is not supported yet", 3),
+        ("", "changes = \"on\"\n", "one of `auto`, `require`, `off`", 3),
+        ("", "max_lag = \"1ms\"\n", "between 50ms and 1h", 3),
+        ("", "[[route]]\nkey = \"a\"\naside = true\n", "needs `depends`", 4),
+        ("", &format!("{ROUTE}aside = true\n"), "an aside route has no `table`", 5),
+        ("", &format!("{ROUTE}settle = \"1s\"\n"), "needs `aside = true`", 6),
         ("", "[redis]\nshare = true\n", "`share` is not supported yet", 4),
         ("", "[cache]\nmemory = \"lots\"\n", "not a size", 4),
         ("", "[defaults]\nwrites = \"through\"\n", "unknown setting `writes`", 4),

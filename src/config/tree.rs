@@ -9,23 +9,19 @@ use super::Problem;
 /// The value beside a name, if any, asks for what Forebay does anyway, and is accepted.
 const UNSUPPORTED: &[(&str, &str, Option<&str>)] = &[
     ("", "admin", None),
-    ("database", "changes", Some("\"off\"")),
-    ("database", "changes_url", None),
-    ("database", "max_lag", None),
-    ("cache", "audit", Some("0")),
     ("redis", "share", Some("false")),
     ("limits", "misses_per_client", Some("0")),
-    ("route", "aside", Some("false")),
     ("route", "claims", None),
     ("route", "consistency", Some("\"strong\"")),
     ("route", "refresh", Some("false")),
-    ("route", "settle", None),
     ("route", "stale_if_error", Some("\"0s\"")),
     ("route", "warm", Some("false")),
 ];
 
 const DEFAULTABLE: &[&str] =
-    &["format", "ttl", "jitter", "null_ttl", "bloom", "min", "incr", "db", "expires"];
+    &["format", "ttl", "jitter", "null_ttl", "bloom", "min", "incr", "db", "expires", "settle"];
+/// The application fills an aside route's keys, so nothing else applies to one.
+const ASIDE: &[&str] = &["key", "aside", "depends", "db", "settle"];
 
 pub(super) fn parse<'a>(
     text: &'a str,
@@ -35,6 +31,7 @@ pub(super) fn parse<'a>(
     let root = tree.get_mut();
     root.iter_mut().try_for_each(|(_, value)| expand(value, environment))?;
     refuse_unsupported("", root)?;
+    routes(root).into_iter().try_for_each(|route| refuse_misplaced(route))?;
     apply_defaults(root)?;
     Ok(tree)
 }
@@ -103,6 +100,30 @@ fn refuse_unsupported(section: &str, table: &mut DeTable) -> Result<(), Problem>
     Ok(())
 }
 
+fn routes<'t, 'a>(root: &'t mut DeTable<'a>) -> Vec<&'t mut DeTable<'a>> {
+    root.get_mut("route").map(tables_in).unwrap_or_default()
+}
+
+fn applies(setting: &str, route: &DeTable) -> bool {
+    match route.get("aside").and_then(|flag| flag.get_ref().as_bool()) {
+        Some(true) => ASIDE.contains(&setting),
+        _ => setting != "settle",
+    }
+}
+
+fn refuse_misplaced(route: &DeTable) -> Result<(), Problem> {
+    match route.keys().find(|name| !applies(name.get_ref(), route)) {
+        Some(name) if name.get_ref() == "settle" => {
+            Err(Problem::at(name, "`settle` needs `aside = true`"))
+        }
+        Some(name) => {
+            let known = ASIDE.join("`, `");
+            Err(Problem::at(name, format!("an aside route has no `{name}`; it takes `{known}`")))
+        }
+        None => Ok(()),
+    }
+}
+
 fn apply_defaults(root: &mut DeTable) -> Result<(), Problem> {
     let Some(defaults) = root.remove("defaults") else { return Ok(()) };
     let settings = (defaults.get_ref().as_table())
@@ -113,7 +134,7 @@ fn apply_defaults(root: &mut DeTable) -> Result<(), Problem> {
             let message = format!("unknown setting `{name}` in [defaults], which takes `{known}`");
             return Err(Problem::at(name, message));
         }
-        for route in root.get_mut("route").map(tables_in).unwrap_or_default() {
+        for route in routes(root).into_iter().filter(|route| applies(name.get_ref(), route)) {
             route.entry(name.clone()).or_insert_with(|| value.clone());
         }
     }

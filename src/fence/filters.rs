@@ -66,15 +66,17 @@ impl Fences {
     fn with_filter(&self, route: RouteId, now: Moment, test: impl Fn(&Filter) -> bool) -> bool {
         let filters = self.routes[route.index()].filter.0.read();
         (filters.serving.as_ref()).is_some_and(|(filter, stamp)| {
-            test(filter) && self.gate(route, false).admits(*stamp, now)
+            test(filter) && self.gate(route, false).keeps(*stamp, now)
         })
     }
 
     pub fn is_known_absent(&self, place: Place, now: Moment) -> bool {
-        !place.irregular && self.with_filter(place.route, now, |it| !it.may_hold(place.identity))
+        !place.irregular
+            && self.is_serving(place.route, now)
+            && self.with_filter(place.route, now, |it| !it.may_hold(place.identity))
     }
 
-    /// Whether the route has a filter with room left that will still serve at `moment`.
+    /// Whether the route has a filter with room left that will still be good at `moment`.
     pub fn has_filter_at(&self, route: RouteId, moment: Moment) -> bool {
         self.with_filter(route, moment, |filter| !filter.is_full())
     }

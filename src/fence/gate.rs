@@ -39,16 +39,30 @@ impl Gate {
         self.generation.load(SeqCst)
     }
 
+    #[inline]
+    pub fn is_serving(&self, now: Moment) -> bool {
+        now.0 < self.serve_until.load(SeqCst)
+    }
+
     /// Whether no fence stood at `generation`, and none has since.
     #[inline]
+    fn is_still_at(&self, generation: u64) -> bool {
+        generation.is_multiple_of(STEP) && generation == self.generation()
+    }
+
+    /// The generation comes second: whoever moves `serve_until` on has raised its fences by then.
+    #[inline]
     pub fn is_open(&self, generation: u64, now: Moment) -> bool {
-        generation.is_multiple_of(STEP)
-            && now.0 < self.serve_until.load(SeqCst)
-            && generation == self.generation()
+        self.is_serving(now) && self.is_still_at(generation)
     }
 
     #[inline]
     pub fn admits(&self, stamp: Stamp, now: Moment) -> bool {
         now < stamp.deadline && self.is_open(stamp.generation, now)
+    }
+
+    /// As [`Self::admits`], whatever `serve_until` says.
+    pub fn keeps(&self, stamp: Stamp, now: Moment) -> bool {
+        now < stamp.deadline && self.is_still_at(stamp.generation)
     }
 }

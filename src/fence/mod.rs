@@ -98,7 +98,7 @@ impl Fences {
         &self.routes[route.index()].gates[usize::from(irregular)]
     }
 
-    fn gates(&self, scope: Scope) -> &[Gate] {
+    fn gates(&self, scope: &Scope) -> &[Gate] {
         match scope {
             Scope::Key(_) => &[],
             Scope::Irregular(route) => &self.routes[route.index()].gates[1..],
@@ -111,6 +111,16 @@ impl Fences {
         self.gate(entry.route(), entry.is_irregular()).admits(entry.stamp(), now)
     }
 
+    /// Whether it will never be served again. A route that is only past `serve_until` may resume.
+    pub fn is_dead(&self, entry: &Entry, now: Moment) -> bool {
+        !self.gate(entry.route(), entry.is_irregular()).keeps(entry.stamp(), now)
+    }
+
+    /// Whether the route is within its `serve_until`.
+    pub fn is_serving(&self, route: RouteId, now: Moment) -> bool {
+        self.gate(route, false).is_serving(now)
+    }
+
     /// The one test that a hit passes.
     #[inline]
     pub fn serves(&self, entry: &Entry, place: Place, text: &[u8], now: Moment) -> bool {
@@ -119,7 +129,7 @@ impl Fences {
 
     /// After `moment`, every key of the route counts as fenced. For leases and heartbeats.
     pub fn serve_until(&self, route: RouteId, moment: Moment) {
-        self.gates(Scope::Route(route)).iter().for_each(|gate| gate.serve_until(moment));
+        self.gates(&Scope::Route(route)).iter().for_each(|gate| gate.serve_until(moment));
     }
 
     pub fn new_owner(&self) -> Owner {
@@ -127,9 +137,9 @@ impl Fences {
     }
 
     pub fn raise(&self, owner: Owner, scopes: &[Scope]) {
-        for &scope in scopes {
+        for scope in scopes {
             self.gates(scope).iter().for_each(Gate::raise);
-            let Scope::Key(place) = scope else { continue };
+            let &Scope::Key(Key { place, .. }) = scope else { continue };
             let mut slot = self.slots.entry(place.identity).or_insert_with(|| Slot::new(place));
             slot.fences += 1;
             let had_entry = self.tier.take(place.identity);
@@ -139,20 +149,22 @@ impl Fences {
                 self.tier.forget(place.identity);
             }
         }
-        self.raised.entry(owner).or_default().extend(scopes);
+        self.raised.entry(owner).or_default().extend_from_slice(scopes);
     }
 
-    /// Lowering twice does nothing.
-    pub fn lower(&self, owner: Owner) {
-        for scope in self.raised.remove(&owner).into_iter().flat_map(|(_, scopes)| scopes) {
+    /// Returns what was fenced. Lowering twice does nothing.
+    pub fn lower(&self, owner: Owner) -> Vec<Scope> {
+        let (_, scopes) = self.raised.remove(&owner).unwrap_or((owner, Vec::new()));
+        for scope in &scopes {
             self.gates(scope).iter().for_each(Gate::lower);
-            let Scope::Key(place) = scope else { continue };
+            let Scope::Key(Key { place, .. }) = scope else { continue };
             self.slots.remove_if_mut(&place.identity, |_, slot| {
                 slot.fences -= 1;
                 slot.loads.iter_mut().for_each(|it| it.void |= it.load.generation().is_some());
                 slot.is_idle()
             });
         }
+        scopes
     }
 
     /// Drops what is cached and what is being loaded.

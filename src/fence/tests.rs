@@ -3,10 +3,12 @@
 use std::sync::atomic::AtomicBool;
 
 use super::*;
+use crate::key::KeyText;
 
 const ROUTE: RouteId = RouteId(0);
 const PLACE: Place = Place { route: ROUTE, identity: 0x9e37_79b9_7f4a_7c15, irregular: false };
-const SCOPES: [Scope; 2] = [Scope::Key(PLACE), Scope::Route(ROUTE)];
+const SCOPES: [Scope; 2] =
+    [Scope::Key(Key { place: PLACE, text: KeyText::new_const() }), Scope::Route(ROUTE)];
 const NOW: Moment = Moment(1000);
 const LATER: Moment = Moment(2000);
 
@@ -38,9 +40,9 @@ impl Fences {
         self.tier.reader().get(PLACE.identity).is_some_and(|e| self.serves(&e, PLACE, b"k", now))
     }
 
-    fn raised_over(&self, scope: Scope) -> Owner {
+    fn raised_over(&self, scope: &Scope) -> Owner {
         let owner = self.new_owner();
-        self.raise(owner, &[scope]);
+        self.raise(owner, std::slice::from_ref(scope));
         owner
     }
 }
@@ -58,7 +60,7 @@ fn an_undisturbed_load_is_shared_and_then_served_until_its_deadline() {
 
 #[test]
 fn a_fence_evicts_at_once() {
-    for scope in SCOPES {
+    for scope in &SCOPES {
         let fences = fences();
         fences.answer(&fences.running());
         fences.raised_over(scope);
@@ -72,7 +74,7 @@ fn a_fence_evicts_at_once() {
 /// 4. A reader hits the old row.
 #[test]
 fn nothing_is_stored_under_a_fence() {
-    for scope in SCOPES {
+    for scope in &SCOPES {
         let fences = fences();
         fences.raised_over(scope);
         fences.answer(&fences.running());
@@ -85,7 +87,7 @@ fn nothing_is_stored_under_a_fence() {
 /// 3. A reader arrives and joins the first load.
 #[test]
 fn under_a_fence_a_reader_shares_only_a_query_that_has_yet_to_start() {
-    for scope in SCOPES {
+    for scope in &SCOPES {
         let fences = fences();
         fences.raised_over(scope);
         let running = fences.running();
@@ -100,7 +102,7 @@ fn under_a_fence_a_reader_shares_only_a_query_that_has_yet_to_start() {
 /// 3. A reader joins the load, or the load stores the old row.
 #[test]
 fn lowering_voids_running_loads() {
-    for (scope, starts_first) in SCOPES.into_iter().flat_map(|s| [(s, true), (s, false)]) {
+    for (scope, starts_first) in SCOPES.iter().flat_map(|s| [(s, true), (s, false)]) {
         let fences = fences();
         let early = starts_first.then(|| fences.running());
         let owner = fences.raised_over(scope);
@@ -137,7 +139,7 @@ fn no_fence_can_rise_between_a_loads_check_and_its_store() {
 /// 4. The second commits.
 #[test]
 fn a_key_stays_fenced_until_its_last_owner_lowers() {
-    for scope in SCOPES {
+    for scope in &SCOPES {
         let fences = fences();
         let (first, second) = (fences.raised_over(scope), fences.raised_over(scope));
         fences.lower(first);
@@ -174,12 +176,12 @@ fn another_spelling_shares_neither_load_nor_entry() {
 fn a_filter_holds_keys_fenced_before_during_and_after_its_scan() {
     for moment in ["before", "during", "after", "never"] {
         let fences = fences();
-        let write_if = |now| (now == moment).then(|| fences.raised_over(SCOPES[0]));
+        let write_if = |now| (now == moment).then(|| fences.raised_over(&SCOPES[0]));
         let early = write_if("before");
         let scan = fences.begin_scan(ROUTE, 0, LATER);
-        early.or(write_if("during")).inspect(|owner| fences.lower(*owner));
+        early.or(write_if("during")).inspect(|owner| _ = fences.lower(*owner));
         fences.end_scan(scan, true);
-        write_if("after").inspect(|owner| fences.lower(*owner));
+        write_if("after").inspect(|owner| _ = fences.lower(*owner));
         assert_eq!(fences.is_known_absent(PLACE, NOW), moment == "never", "{moment}");
         assert!(!fences.is_known_absent(PLACE, LATER), "it lapses at its deadline");
     }
@@ -189,12 +191,12 @@ fn a_filter_holds_keys_fenced_before_during_and_after_its_scan() {
 fn a_route_fence_or_a_broken_scan_leaves_no_filter() {
     for case in ["fence before", "fence during", "fence after", "broken"] {
         let fences = fences();
-        let fence_if = |now| (now == case).then(|| fences.raised_over(SCOPES[1]));
+        let fence_if = |now| (now == case).then(|| fences.raised_over(&SCOPES[1]));
         fence_if("fence before");
         let scan = fences.begin_scan(ROUTE, 0, LATER);
-        fence_if("fence during").inspect(|owner| fences.lower(*owner));
+        fence_if("fence during").inspect(|owner| _ = fences.lower(*owner));
         fences.end_scan(scan, case != "broken");
-        fence_if("fence after").inspect(|owner| fences.lower(*owner));
+        fence_if("fence after").inspect(|owner| _ = fences.lower(*owner));
         assert!(!fences.is_known_absent(PLACE, NOW), "{case}");
     }
 }

@@ -1,7 +1,16 @@
 //! Work that no client asks for.
 
+mod audit;
 mod filters;
+mod follow;
+mod lease;
+mod pump;
 mod sweep;
+mod tracking;
 
+pub use audit::Audit;
 pub use filters::keep_filters_built;
+pub use follow::{Follower, Launch};
+pub use pump::Pump;
 pub use sweep::{sweep_plain_keys, sweep_tier};
+pub use tracking::{expire_tracked_keys, listen_to_upstream};

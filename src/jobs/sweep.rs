@@ -19,7 +19,7 @@ pub async fn sweep_tier(cache: Arc<Cache>) {
     loop {
         sleep(period).await;
         let (fences, now, started) = (cache.fences.clone(), cache.clock.now(), Instant::now());
-        let sweep = move || fences.tier().sweep(|entry| !fences.is_live(entry, now));
+        let sweep = move || fences.tier().sweep(|entry| fences.is_dead(entry, now));
         _ = tokio::task::spawn_blocking(sweep).await;
         period = TIER_PERIOD.max(started.elapsed() * TIER_TIME_SHARE).min(TIER_PERIOD * 60);
     }

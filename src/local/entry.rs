@@ -109,6 +109,11 @@ impl Entry {
         self.header().identity
     }
 
+    /// Whether both are the outcome of one load.
+    pub fn is_same(&self, other: &Entry) -> bool {
+        self.0.heap_ptr() == other.0.heap_ptr()
+    }
+
     pub fn size(&self) -> usize {
         self.0.slice.len()
     }

@@ -5,6 +5,7 @@ use super::{Keyspace, SHARDS};
 use crate::clock::Moment;
 use crate::config::Eviction;
 use crate::error::{Error, Result};
+use crate::tracking::authored_by;
 
 const SAMPLES: usize = 10;
 
@@ -41,7 +42,7 @@ impl Keyspace {
             self.in_shard(shard % SHARDS, |shard| shard.sample(None, only_expiring, judge))
         };
         let (_, db, key) = (first..first + SHARDS).filter_map(sample).take(SAMPLES).max()?;
-        self.take(db, &key, now);
+        authored_by(None, || self.take(db, &key, now));
         Some(())
     }
 }

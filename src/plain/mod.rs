@@ -21,6 +21,7 @@ use crate::clock::Moment;
 use crate::config::Eviction;
 use crate::error::Result;
 use crate::op::{Answer, Op};
+use crate::tracking::Tracking;
 use crate::value::{Found, Value};
 pub use item::{Item, SMALL_HASH_FIELDS};
 use shard::Shard;
@@ -35,6 +36,7 @@ pub struct Keyspace {
     used_bytes: Arc<AtomicUsize>,
     limit_bytes: usize,
     pub eviction: Eviction,
+    tracking: Arc<Tracking>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -44,13 +46,19 @@ pub struct Census {
 }
 
 impl Keyspace {
-    pub fn new(limit_bytes: usize, eviction: Eviction) -> Keyspace {
+    pub fn new(limit_bytes: usize, eviction: Eviction, tracking: Arc<Tracking>) -> Keyspace {
         let used_bytes = Arc::new(AtomicUsize::new(0));
         let counts_uses = eviction.counts_uses();
-        let shard =
-            |_| ReentrantMutex::new(RefCell::new(Shard::new(used_bytes.clone(), counts_uses)));
-        let shards = (0..SHARDS).map(shard).collect();
-        Keyspace { shards, spread: RandomState::default(), used_bytes, limit_bytes, eviction }
+        let shard = || Shard::new(used_bytes.clone(), counts_uses, tracking.clone());
+        let shards = (0..SHARDS).map(|_| ReentrantMutex::new(RefCell::new(shard()))).collect();
+        Keyspace {
+            shards,
+            spread: RandomState::default(),
+            used_bytes,
+            limit_bytes,
+            eviction,
+            tracking,
+        }
     }
 
     #[inline]
@@ -180,6 +188,7 @@ impl Keyspace {
         self.exclusively(|| {
             (0..SHARDS).for_each(|shard| self.in_shard(shard, |shard| shard.swap(a, b)))
         });
+        self.tracking.flush();
     }
 
     pub fn flush(&self, db: Option<usize>) {
@@ -189,6 +198,7 @@ impl Keyspace {
                 self.in_shard(shard, |shard| dbs().for_each(|db| shard.clear(db)));
             }
         });
+        self.tracking.flush();
     }
 
     /// Looks at some expiring keys. Returns whether so many were dead that it should go on at once.

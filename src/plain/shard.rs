@@ -16,6 +16,7 @@ use super::{Census, DATABASES};
 use crate::clock::Moment;
 use crate::error::Result;
 use crate::op::{Answer, Decision, Edit, Op};
+use crate::tracking::{Tracking, authored_by};
 use crate::value::Found;
 
 const SWEEP_KEYS: usize = 32;
@@ -29,6 +30,7 @@ pub struct Shard {
     counts_uses: bool,
     /// By database and key. A flag is set when its key changes.
     watchers: HashMap<(usize, Name), Vec<Arc<AtomicBool>>>,
+    tracking: Arc<Tracking>,
 }
 
 #[derive(Default)]
@@ -40,8 +42,14 @@ struct Db {
 }
 
 impl Shard {
-    pub fn new(used_bytes: Arc<AtomicUsize>, counts_uses: bool) -> Shard {
-        Shard { dbs: Default::default(), used_bytes, counts_uses, watchers: HashMap::new() }
+    pub fn new(used_bytes: Arc<AtomicUsize>, counts_uses: bool, tracking: Arc<Tracking>) -> Shard {
+        Shard {
+            dbs: Default::default(),
+            used_bytes,
+            counts_uses,
+            watchers: HashMap::new(),
+            tracking,
+        }
     }
 
     #[inline]
@@ -51,7 +59,7 @@ impl Shard {
             item.touch(now, self.counts_uses);
             return Some(index);
         }
-        self.remove(db, key);
+        authored_by(None, || self.remove(db, key));
         None
     }
 
@@ -114,6 +122,7 @@ impl Shard {
         edit: impl FnOnce(&mut Item),
     ) {
         self.alert_watchers(db, key);
+        self.tracking.plain_changed(key);
         let Db { items, expiring, .. } = &mut self.dbs[db];
         let size_before = index.map_or(0, |index| items[index].size(key));
         let index = index.unwrap_or_else(|| {
@@ -139,6 +148,7 @@ impl Shard {
     fn remove(&mut self, db: usize, key: &[u8]) -> Option<Item> {
         let item = self.dbs[db].items.swap_remove(key)?;
         self.alert_watchers(db, key);
+        self.tracking.plain_changed(key);
         if item.deadline != Moment::NEVER {
             self.dbs[db].expiring.swap_remove(key);
         }

@@ -103,6 +103,11 @@ impl Out {
         put_length(&mut self.bytes, b'*', items);
     }
 
+    pub fn push(&mut self, items: usize) {
+        let marker = self.by_version(b'*', b'>');
+        put_length(&mut self.bytes, marker, items);
+    }
+
     pub fn set(&mut self, items: usize) {
         let marker = self.by_version(b'*', b'~');
         put_length(&mut self.bytes, marker, items);

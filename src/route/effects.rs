@@ -1,13 +1,17 @@
 //! Which keys a changed row affects. Whatever cannot be turned into keys covers whole routes.
 
+use smallvec::SmallVec;
+
 use super::{Cell, Column, Pattern, Route, Router};
-use crate::key::{Place, RouteId, Scope};
+use crate::key::{Key, RouteId, Scope};
 
 /// The columns that are known of one row.
 #[derive(Clone, Copy)]
 pub struct Image<'a> {
     pub columns: &'a [Column],
     pub cells: &'a [Cell],
+    /// Marks the cells that hold nothing known. It may be empty.
+    pub unknown: &'a [bool],
 }
 
 #[derive(Clone, Copy)]
@@ -45,8 +49,13 @@ pub struct TableEffects {
 }
 
 impl<'a> Image<'a> {
+    pub fn new(columns: &'a [Column], cells: &'a [Cell]) -> Image<'a> {
+        Image { columns, cells, unknown: &[] }
+    }
+
     fn get(&self, name: &str) -> Option<&'a Cell> {
-        self.cells.get(self.columns.iter().position(|column| column.name == name)?)
+        let position = self.columns.iter().position(|column| column.name == name)?;
+        self.cells.get(position).filter(|_| self.unknown.get(position) != Some(&true))
     }
 }
 
@@ -88,20 +97,25 @@ impl KeyMap {
     }
 
     /// The key of a row: `Ok(None)` if a NULL leaves it without one, `Err` if it cannot be told.
-    pub fn place(&self, route: &Route, row: Image) -> Result<Option<Place>, RouteId> {
-        let mut values = vec![Vec::new(); self.parts.len()];
-        for ((pieces, part), value) in self.parts.iter().zip(&route.parts).zip(&mut values) {
+    pub fn key(&self, route: &Route, row: Image) -> Result<Option<Key>, RouteId> {
+        let (mut text, mut spans) = (route.pattern.prefix().to_vec(), SmallVec::<[_; 4]>::new());
+        let parts = self.parts.iter().zip(&route.parts);
+        for ((pieces, part), slot) in parts.zip(route.pattern.placeholders()) {
+            let start = text.len();
             for piece in pieces {
                 match piece {
-                    Piece::Literal(text) => value.extend(text),
+                    Piece::Literal(literal) => text.extend(literal),
                     Piece::Column(name) => match row.get(name).ok_or(self.route)? {
                         Cell::Null => return Ok(None),
-                        cell => part.spell(cell, value),
+                        cell => part.spell(cell, &mut text),
                     },
                 }
             }
+            spans.push(start..text.len());
+            text.extend(&slot.after);
         }
-        route.place(values.iter().map(Vec::as_slice)).map(Some).map_err(|_| self.route)
+        let place = route.place(spans.into_iter().map(|span| &text[span]));
+        Ok(Some(Key { place: place.map_err(|_| self.route)?, text: text[..].into() }))
     }
 }
 
@@ -116,6 +130,12 @@ impl TableEffects {
         self.keys.iter().map(|map| map.route).chain(self.routes.iter().copied())
     }
 
+    /// As [`Self::dependents`], with those of the tables that changes cascade to.
+    pub fn affected(&self) -> impl Iterator<Item = RouteId> {
+        let on_update = self.on_update.iter().flat_map(|(_, routes)| routes);
+        self.dependents().chain(self.on_delete.iter().chain(on_update).copied())
+    }
+
     pub fn cover(&self, router: &Router, change: Change, scopes: &mut Vec<Scope>) {
         let (old, new) = match change {
             Change::Insert(new) => (None, Some(new)),
@@ -128,8 +148,8 @@ impl TableEffects {
         for map in &self.keys {
             let route = router.route(map.route);
             for row in old.into_iter().chain(new) {
-                match map.place(route, row) {
-                    Ok(place) => place.into_iter().for_each(|place| route.cover(place, scopes)),
+                match map.key(route, row) {
+                    Ok(key) => key.into_iter().for_each(|key| route.cover(key, scopes)),
                     Err(route) => whole.push(route),
                 }
             }

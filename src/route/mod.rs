@@ -27,7 +27,7 @@ pub use shape::{Assignment, Collector, Shape};
 use crate::clock::Moment;
 use crate::config::Format;
 use crate::error::{Error, Result, excerpt};
-use crate::key::{Place, RouteId, Scope};
+use crate::key::{Key, Place, RouteId, Scope};
 use crate::op::Op;
 
 pub struct Route {
@@ -41,6 +41,8 @@ pub struct Route {
     pub powers: Powers,
     pub bloom: bool,
     pub min: Option<i64>,
+    /// On an aside route, whose keys are plain: the delay before the second delete.
+    pub settle: Option<Duration>,
     pub seed: RandomState,
 }
 
@@ -84,6 +86,11 @@ impl Route {
         self.pattern.text()
     }
 
+    #[inline]
+    pub fn is_aside(&self) -> bool {
+        self.settle.is_some()
+    }
+
     /// The place of the key with these placeholder values, or the index of one of the wrong type.
     #[inline(always)]
     pub fn place<'a>(
@@ -98,12 +105,12 @@ impl Route {
         Ok(Place { route: self.id, identity: hasher.finish(), irregular })
     }
 
-    /// Adds what must be fenced when the row at `place` changes.
-    pub fn cover(&self, place: Place, scopes: &mut Vec<Scope>) {
-        if place.irregular {
+    /// Adds what must be fenced when the row at `key` changes.
+    pub fn cover(&self, key: Key, scopes: &mut Vec<Scope>) {
+        if key.place.irregular {
             return scopes.push(Scope::Route(self.id));
         }
-        scopes.push(Scope::Key(place));
+        scopes.push(Scope::Key(key));
         if self.has_irregular_keys() {
             scopes.push(Scope::Irregular(self.id));
         }
@@ -203,6 +210,7 @@ impl Route {
             },
             bloom: false,
             min: None,
+            settle: None,
             seed: RandomState::default(),
         }
     }

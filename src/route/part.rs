@@ -13,6 +13,8 @@ pub struct PartType {
 }
 
 impl PartType {
+    pub const BYTES: PartType = PartType { kind: Kind::Binary { max_bytes: None }, narrowed: None };
+
     /// `column` is the type that the placeholder is compared with, where that is known.
     pub fn new(column: Option<&Kind>, declared: Option<Declared>) -> Result<PartType, String> {
         let (kind, narrowed) = match (column, declared) {
@@ -104,7 +106,7 @@ impl PartType {
     pub(super) fn spell(&self, cell: &Cell, key: &mut Vec<u8>) {
         match (cell, self.narrowed) {
             (Cell::Bytes(bytes), Some(Declared::Uuid)) => {
-                key.extend(bytes.iter().flat_map(|byte| format!("{byte:02x}").into_bytes()));
+                key.extend(hex::encode(bytes).bytes());
             }
             _ => key.extend(cell.bytes().unwrap_or_default()),
         }

@@ -66,19 +66,34 @@ impl Router {
     #[inline(always)]
     pub fn locate(&self, db: usize, key: &[u8]) -> Routed {
         let mut captures = Captures::new();
+        match self.find(db, key, &mut captures) {
+            Some(route) if !route.is_aside() => {
+                route.place(captures.iter().copied()).map_or(Routed::Mistyped(route.id), Routed::At)
+            }
+            _ => Routed::Plain,
+        }
+    }
+
+    /// The aside route that a plain key belongs to.
+    pub fn aside(&self, db: usize, key: &[u8]) -> Option<&Route> {
+        self.find(db, key, &mut Captures::new()).filter(|route| route.is_aside())
+    }
+
+    #[inline(always)]
+    pub fn is_listed_as_plain(&self, key: &[u8]) -> bool {
+        self.plain.iter().any(|pattern| glob::matches(pattern.as_bytes(), key))
+    }
+
+    #[inline(always)]
+    fn find<'k>(&self, db: usize, key: &'k [u8], captures: &mut Captures<'k>) -> Option<&Route> {
         for route in self.root.candidates(key).iter().map(|&id| self.route(id)) {
             captures.clear();
             let rest = &key[route.pattern.prefix().len()..];
-            if route.db != db || route.pattern.capture_into(rest, &mut captures).is_none() {
-                continue;
+            if route.db == db && route.pattern.capture_into(rest, captures).is_some() {
+                return (!self.is_listed_as_plain(key)).then_some(route);
             }
-            if self.plain.iter().any(|pattern| glob::matches(pattern.as_bytes(), key)) {
-                break;
-            }
-            let place = route.place(captures.iter().copied());
-            return place.map_or(Routed::Mistyped(route.id), Routed::At);
         }
-        Routed::Plain
+        None
     }
 }
 

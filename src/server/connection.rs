@@ -41,7 +41,7 @@ pub async fn run(
     session: Session,
     service: Arc<Service>,
 ) {
-    session.client.wake_when_dismissed(&poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
+    session.client.wake_by(&poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
     let (inbox, progress) = (Inbox::default(), Progress::NeedsInput);
     let mut connection = Connection {
         stream,

@@ -50,8 +50,10 @@ pub struct Sequence {
     pub may_advance: bool,
 }
 
+#[derive(Debug)]
 pub struct Cascade {
-    pub child: Name,
+    /// The table at the key's other end.
+    pub other: Name,
     pub referenced: Vec<String>,
     pub on_delete: bool,
     pub on_update: bool,
@@ -90,6 +92,10 @@ impl fmt::Display for Name {
 }
 
 impl Table {
+    pub fn exact_name(&self) -> Name {
+        Name::exact([self.schema.as_str(), &self.name])
+    }
+
     /// By its exact name, or else by one that differs in case.
     pub fn column(&self, name: &str) -> Option<&Column> {
         let exact = self.columns.iter().find(|column| column.name == name);
@@ -115,7 +121,7 @@ impl Cascade {
     pub fn from_rows(rows: &[[String; 6]]) -> Vec<Cascade> {
         let acts = |rule: &str| !matches!(rule, "NO ACTION" | "RESTRICT");
         let cascade = |key: &[[String; 6]]| Cascade {
-            child: Name::exact([key[0][1].as_str(), &key[0][2]]),
+            other: Name::exact([key[0][1].as_str(), &key[0][2]]),
             referenced: key.iter().map(|row| row[3].clone()).collect(),
             on_delete: acts(&key[0][4]),
             on_update: acts(&key[0][5]),
@@ -143,6 +149,11 @@ impl Catalog {
             self.tables.insert(name.clone(), table);
         }
         Ok(self.tables[name].clone())
+    }
+
+    /// Every table and view that has been looked up.
+    pub fn known(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.tables.values().flatten()
     }
 
     /// A name from the configuration: as it is stored, or as SQL would spell it.
@@ -228,7 +239,7 @@ impl Catalog {
             if let Some(table) = self.table(&name).await?
                 && reached.iter().all(|known| known.sql_name != table.sql_name)
             {
-                open.extend(self.link.cascades(&table).await?.into_iter().map(|key| key.child));
+                open.extend(self.link.cascades(&table).await?.into_iter().map(|key| key.other));
                 reached.push(table);
             }
         }

@@ -62,8 +62,8 @@ pub trait Link: Send {
         each: RowSink<'_>,
     ) -> Result<u64, Fault>;
 
-    /// Runs fixed text, unprepared.
-    async fn script(&mut self, sql: &'static str) -> Result<(), Fault>;
+    /// Runs text that has no parameters, unprepared.
+    async fn script(&mut self, sql: &str) -> Result<(), Fault>;
 
     /// Opens a transaction in which every statement sees the latest commits.
     async fn begin(&mut self, locking: Locking) -> Result<TransactionId, Fault>;
@@ -80,6 +80,11 @@ pub trait Link: Send {
 
     /// The foreign keys that act when a row of `table` changes.
     async fn cascades(&mut self, table: &Table) -> Result<Vec<Cascade>, Fault>;
+
+    /// The foreign keys of `table` itself that act, if the database's log leaves out what they do.
+    async fn unlogged_cascades(&mut self, _table: &Table) -> Result<Vec<Cascade>, Fault> {
+        Ok(Vec::new())
+    }
 
     /// A stored routine of this name, which may touch tables out of sight.
     async fn routine(&mut self, name: &str) -> Result<Option<Routine>, Fault>;
@@ -140,7 +145,8 @@ pub fn cells<R: sqlx::Row>(
     (0..row.len()).map(|index| decode(row, index)).collect()
 }
 
-/// A parsed `database.url`.
+/// A parsed `url` or `changes_url`.
+#[derive(Clone)]
 pub enum Endpoint {
     Postgres(Box<sqlx::postgres::PgConnectOptions>, Duration),
     MySql(Box<sqlx::mysql::MySqlConnectOptions>, Duration),
@@ -148,8 +154,12 @@ pub enum Endpoint {
 }
 
 impl Endpoint {
-    pub fn parse(config: &config::Database, directory: &Path) -> Result<Endpoint, String> {
-        let (url, timeout) = (config.url.get_ref().trim(), config.timeout);
+    pub fn parse(
+        url: &str,
+        config: &config::Database,
+        directory: &Path,
+    ) -> Result<Endpoint, String> {
+        let (url, timeout) = (url.trim(), config.timeout);
         let ca = config.ca.as_ref().map(|ca| directory.join(ca));
         let endpoint = match url.split_once(':').unwrap_or_default().0 {
             "postgres" | "postgresql" => postgres::options(url, ca)

@@ -4,6 +4,7 @@
 
 mod catalog;
 mod dialect;
+mod echo;
 mod fault;
 mod link;
 mod lookup;
@@ -18,7 +19,16 @@ mod store;
 mod syntax;
 mod template;
 
+pub use catalog::Table;
+pub use dialect::Dialect;
+pub use echo::{Echoes, Watcher};
 pub use fault::{Fault, FaultKind};
+pub use link::{Endpoint, Link, Param, texts, unique_name};
+pub use mysql::OWN_STATEMENT_MARK;
+pub use plan::{Survey, Watched};
 pub use session::Database;
 pub use sqlite::create_database as create_sqlite;
-pub use store::{Commit, Locking, Pending, Session, SessionId, Staged, Step, Store, TransactionId};
+pub use store::{
+    Commit, Locking, Pending, Session, SessionId, Staged, Step, Store, TransactionId, Values,
+};
+pub use template::Template;

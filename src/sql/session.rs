@@ -8,19 +8,20 @@ use tokio::time::timeout;
 
 use super::catalog::Catalog;
 use super::dialect::Dialect;
+use super::echo::{Alibi, Echoes};
 use super::link::{Endpoint, Link, Row, texts};
-use super::plan::{KeyScan, Plan, plan};
+use super::plan::{KeyScan, Plan, Survey, plan};
 use super::stage::Stage;
 use super::{
     Commit, Fault, FaultKind, Locking, Pending, Session, SessionId, Staged, Store, TransactionId,
+    Values,
 };
 use crate::clock::Clock;
-use crate::config::{Config, Problem};
-use crate::error::{self, Error};
+use crate::config::{Config, Problem, RouteConfig};
+use crate::error::Error;
 use crate::key::{Key, Place, RouteId};
 use crate::route::{Collector, Image, Router};
 use crate::stats::Stats;
-use crate::value::Packed;
 
 const CONNECT_AT_START: Duration = Duration::from_secs(10);
 const PLANNING: Duration = Duration::from_secs(120);
@@ -32,6 +33,10 @@ struct Planned {
     endpoint: Endpoint,
     router: Arc<Router>,
     plans: Vec<Plan>,
+    routes: Vec<RouteConfig>,
+    /// Of the schema that the plans were made for.
+    outline: String,
+    echoes: Echoes,
     limit_bytes: usize,
     clock: Clock,
     stats: Arc<Stats>,
@@ -40,6 +45,7 @@ struct Planned {
 struct Connected {
     database: Arc<Planned>,
     link: Box<dyn Link>,
+    alibi: Option<Alibi>,
 }
 
 impl Database {
@@ -50,20 +56,52 @@ impl Database {
         stats: Arc<Stats>,
     ) -> Result<Database, Problem> {
         let url = &config.database.url;
-        let endpoint = Endpoint::parse(&config.database, &config.directory)
+        let endpoint = Endpoint::parse(url.get_ref(), &config.database, &config.directory)
             .map_err(|message| Problem::at(url, message))?;
         let link = timeout(CONNECT_AT_START, endpoint.connect()).await;
         let link = link.unwrap_or_else(|_| Err(Fault::timeout())).map_err(|fault| {
             Problem::at(url, format!("cannot connect to the database: {}", fault.detail))
         })?;
         let mut catalog = Catalog::new(link, endpoint.dialect());
-        let (router, plans) =
-            timeout(PLANNING, plan(&mut catalog, config)).await.map_err(|_| {
-                Problem::at(url, "the database stopped answering; is a table locked?")
-            })??;
+        let planning = async {
+            let (router, plans) = plan(&mut catalog, config).await?;
+            let survey = Survey::take(&mut catalog, &router, &config.routes).await;
+            let survey = survey.map_err(|fault| Problem::at(url, fault.detail))?;
+            Ok::<_, Problem>((router, plans, survey.outline))
+        };
+        let (router, plans, outline) = timeout(PLANNING, planning).await.map_err(|_| {
+            Problem::at(url, "the database stopped answering; is a table locked?")
+        })??;
         catalog.link.close().await;
         let (router, limit_bytes) = (Arc::new(router), config.limits.request);
-        Ok(Database(Arc::new(Planned { endpoint, router, plans, limit_bytes, clock, stats })))
+        let (routes, echoes) = (config.routes.clone(), Echoes::default());
+        let planned =
+            Planned { endpoint, router, plans, routes, outline, echoes, limit_bytes, clock, stats };
+        Ok(Database(Arc::new(planned)))
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.0.endpoint
+    }
+
+    pub fn echoes(&self) -> &Echoes {
+        &self.0.echoes
+    }
+
+    /// Looks at the schema as it is now.
+    pub async fn survey(&self) -> Result<Survey, Fault> {
+        let Planned { endpoint, router, routes, .. } = &*self.0;
+        let link = timeout(CONNECT_AT_START, endpoint.connect()).await;
+        let mut catalog = Catalog::new(link.map_err(|_| Fault::timeout())??, endpoint.dialect());
+        let survey = timeout(PLANNING, Survey::take(&mut catalog, router, routes)).await;
+        let survey = survey.map_err(|_| Fault::timeout())??;
+        catalog.link.close().await;
+        Ok(survey)
+    }
+
+    /// Whether each write's own fences cover all that it changes.
+    pub fn fences_suffice(&self, survey: &Survey) -> bool {
+        !survey.writes_fire_triggers && survey.outline == self.0.outline
     }
 
     pub fn router(&self) -> &Arc<Router> {
@@ -79,7 +117,8 @@ impl Database {
 #[async_trait]
 impl Store for Database {
     async fn connect(&self) -> Result<Box<dyn Session>, Fault> {
-        Ok(Box::new(Connected { link: self.0.endpoint.connect().await?, database: self.0.clone() }))
+        let link = self.0.endpoint.connect().await?;
+        Ok(Box::new(Connected { link, database: self.0.clone(), alibi: None }))
     }
 
     fn max_writers(&self) -> usize {
@@ -93,6 +132,26 @@ impl Planned {
     }
 }
 
+impl Connected {
+    /// With the number of statements that it took.
+    async fn values(&mut self, keys: &[&Key]) -> Result<(Values, u64), Fault> {
+        let Planned { router, plans, limit_bytes, .. } = &*self.database;
+        let Some(route) = keys.first().map(|key| router.route(key.place.route)) else {
+            return Ok((Vec::new(), 0));
+        };
+        let cells: Vec<_> = keys.iter().map(|key| route.key_cells(&key.text)).collect();
+        let mut values = vec![Collector::default(); keys.len()];
+        let mut each = |index: usize, row: Row, outcome: Result<(), String>| {
+            values[index].add(&route.shape, outcome.map(|()| &row[..]), *limit_bytes);
+        };
+        let statements =
+            plans[route.id.index()].read().run(&mut *self.link, &cells, &mut each).await?;
+        let finish =
+            |value: Collector| value.finish().map_err(|it| Error::database(route.trouble(it)));
+        Ok((values.into_iter().map(finish).collect(), statements))
+    }
+}
+
 #[async_trait]
 impl Session for Connected {
     fn id(&self) -> SessionId {
@@ -103,27 +162,24 @@ impl Session for Connected {
         self.link.stop(other).await
     }
 
-    async fn read(&mut self, keys: &[&Key]) -> Result<Vec<error::Result<Option<Packed>>>, Fault> {
-        let Planned { router, plans, limit_bytes, stats, .. } = &*self.database;
-        let Some(route) = keys.first().map(|key| router.route(key.place.route)) else {
-            return Ok(Vec::new());
-        };
-        let cells: Vec<_> = keys.iter().map(|key| route.key_cells(&key.text)).collect();
-        let mut values = vec![Collector::default(); keys.len()];
-        let mut each = |index: usize, row: Row, outcome: Result<(), String>| {
-            values[index].add(&route.shape, outcome.map(|()| &row[..]), *limit_bytes);
-        };
-        let statements =
-            plans[route.id.index()].read.run(&mut *self.link, &cells, &mut each).await?;
-        stats.db_reads.increment(statements);
-        let finish =
-            |value: Collector| value.finish().map_err(|it| Error::database(route.trouble(it)));
-        Ok(values.into_iter().map(finish).collect())
+    async fn read(&mut self, keys: &[&Key]) -> Result<Values, Fault> {
+        let (values, statements) = self.values(keys).await?;
+        self.database.stats.db_reads.increment(statements);
+        Ok(values)
+    }
+
+    async fn peek(&mut self, keys: &[&Key]) -> Result<Values, Fault> {
+        Ok(self.values(keys).await?.0)
     }
 
     async fn stage(&mut self, writes: &[Pending<'_>], locking: Locking) -> Result<Staged, Fault> {
         let transaction = self.link.begin(locking).await?;
-        let Planned { router, plans, limit_bytes, clock, .. } = &*self.database;
+        let Planned { endpoint, router, plans, echoes, limit_bytes, clock, .. } = &*self.database;
+        match endpoint.dialect() {
+            Dialect::Postgres => echoes.expect(&transaction),
+            Dialect::Sqlite => self.alibi = echoes.open_alibi(&mut *self.link).await,
+            Dialect::MySql => {}
+        }
         let (link, limit_bytes, now) = (&mut *self.link, *limit_bytes, clock.now());
         let mut stage = Stage {
             link,
@@ -140,7 +196,13 @@ impl Session for Connected {
     }
 
     async fn commit(&mut self) -> Commit {
-        let Err(fault) = self.link.script("COMMIT").await else { return Commit::Committed };
+        let (committed, alibi) = (self.link.script("COMMIT").await, self.alibi.take());
+        let Err(fault) = committed else {
+            if let Some(alibi) = alibi {
+                alibi.close(&mut *self.link).await;
+            }
+            return Commit::Committed;
+        };
         match fault.kind {
             FaultKind::Connection | FaultKind::Timeout | FaultKind::Statement => {
                 Commit::Unknown(fault)
@@ -151,6 +213,7 @@ impl Session for Connected {
     }
 
     async fn rollback(&mut self) -> Result<(), Fault> {
+        self.alibi = None;
         self.link.script("ROLLBACK").await
     }
 
@@ -174,7 +237,7 @@ impl Session for Connected {
         let (route, mut is_complete) = (self.database.router.route(route), true);
         let mut each_row = |mut row: Row| {
             _ = dialect.present(columns, &mut row);
-            match map.place(route, Image { columns, cells: &row }) {
+            match map.key(route, Image::new(columns, &row)).map(|key| key.map(|it| it.place)) {
                 Ok(place) if place.is_none_or(|place| !place.irregular) => {
                     place.into_iter().for_each(&mut *each)
                 }

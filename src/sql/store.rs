@@ -8,6 +8,9 @@ use crate::key::{Key, Place, RouteId, Scope};
 use crate::op::{Answer, Op};
 use crate::value::Packed;
 
+/// `None` is a key with no row.
+pub type Values = Vec<error::Result<Option<Packed>>>;
+
 #[derive(Clone, Debug)]
 pub struct Step {
     pub key: Key,
@@ -67,8 +70,13 @@ pub trait Session: Send {
     /// Ends the server's side of a session that was dropped.
     async fn stop(&mut self, other: &SessionId) -> Result<(), Fault>;
 
-    /// Loads keys of one route; `None` is a key with no row.
-    async fn read(&mut self, keys: &[&Key]) -> Result<Vec<error::Result<Option<Packed>>>, Fault>;
+    /// Loads keys of one route.
+    async fn read(&mut self, keys: &[&Key]) -> Result<Values, Fault>;
+
+    /// As [`Self::read`], for no client: it does not count as a load.
+    async fn peek(&mut self, keys: &[&Key]) -> Result<Values, Fault> {
+        self.read(keys).await
+    }
 
     /// Follow with [`Self::commit`] or, also after a fault, [`Self::rollback`].
     async fn stage(&mut self, writes: &[Pending<'_>], locking: Locking) -> Result<Staged, Fault>;

@@ -8,6 +8,7 @@
 
 mod cluster;
 mod dial;
+mod keys;
 mod link;
 mod node;
 mod request;
@@ -32,7 +33,7 @@ pub use subscriber::{Event, Subscriber};
 
 use crate::config::{Address, Deployment, Problem, Redis};
 use crate::error::Result;
-use crate::resp::{OwnedArgs, Raw};
+use crate::resp::Raw;
 use crate::tls;
 use dial::Dialer;
 
@@ -187,21 +188,6 @@ impl Upstream {
         request: Request,
     ) -> impl Future<Output = Response> + use<> {
         self.master(None).send(&via, variant, request)
-    }
-
-    /// Commands of Forebay's own, each on the key that is its second word.
-    pub async fn ask_each(
-        self: &Arc<Self>,
-        db: usize,
-        commands: impl Iterator<Item = OwnedArgs>,
-    ) -> Result<()> {
-        let mut request = Request::default();
-        commands.for_each(|it| request.add(self.slot(&it.view()[1]), it.view().from(0)));
-        if request.is_empty() {
-            return Ok(());
-        }
-        let response = self.route(Via::Shared, Variant { db, ..Variant::default() }, request).await;
-        response.replies().try_for_each(|reply| reply.ok().map(drop))
     }
 
     /// As [`Self::send`], but in a cluster each command goes to its slot's master. There a client

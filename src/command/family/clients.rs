@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::connection::label;
+use super::tracking;
 use crate::clock::Moment;
 use crate::command::Client;
 use crate::command::session::{Outcome, Turn};
@@ -12,9 +13,10 @@ use crate::resp::Args;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::new("client ID|INFO|GETNAME|SETNAME|SETINFO|LIST|KILL [argument ...]", -2,
-        "Names, lists and closes connections.", Run::Server(client)).subcommands(&[
+    Command::new("client ID|INFO|GETNAME|SETNAME|SETINFO|LIST|KILL|TRACKING|CACHING|GETREDIR|TRACKINGINFO [argument ...]", -2,
+        "Names, lists and closes connections, and tracks what they cache.", Run::Server(client)).subcommands(&[
         ("id", 2), ("info", 2), ("getname", 2), ("setname", 3), ("setinfo", 4), ("no-evict", 3), ("list", -2), ("kill", -3),
+        ("tracking", -3), ("caching", 3), ("getredir", 2), ("trackinginfo", 2),
     ]),
 ];
 
@@ -44,6 +46,13 @@ fn client(turn: &mut Turn, args: Args) -> Outcome {
             }
             turn.out().ok();
         }
+        "tracking" => return tracking::tracking(turn, args),
+        "caching" => return tracking::caching(turn, args),
+        "getredir" => {
+            let id = tracking::redirect_id(turn);
+            turn.out().integer(id);
+        }
+        "trackinginfo" => tracking::describe(turn),
         // No client is ever evicted.
         "no-evict" => turn.out().ok(),
         "info" => {
@@ -129,7 +138,12 @@ fn describe(client: &Client, now: Moment) -> String {
         profile.name,
         seconds(client.connected),
         seconds(Moment(profile.active_ms)),
-        if profile.is_subscribed { 'P' } else { 'N' },
+        match (profile.is_subscribed, profile.is_tracking) {
+            (true, true) => "Pt",
+            (true, false) => "P",
+            (false, true) => "t",
+            (false, false) => "N",
+        },
         profile.db,
         u8::from(profile.is_subscribed),
         profile.command,

@@ -65,6 +65,8 @@ fn reset(turn: &mut Turn, _: Args) -> Outcome {
     turn.end_watches(false);
     let session = &mut *turn.session;
     (session.queue, session.subscriptions, session.db) = (None, None, 0);
+    session.hears_invalidations = false;
+    session.stop_tracking();
     session.user = turn.service.users.anonymous();
     let mut profile = session.client.profile.lock();
     (profile.name, profile.user) = (String::new(), "default".into());

@@ -162,11 +162,9 @@ fn keyspace(service: &Service, lines: &mut Lines) {
 fn forebay(service: &Service, lines: &mut Lines) {
     let (cache, now) = (&service.cache, service.cache.clock.now());
     service.stats.totals().for_each(|(name, total)| lines.add(name, total));
-    // There is no shared tier, audit, write-behind queue or change feed to count.
-    ["shared_hits", "audit_mismatches", "behind_pending"]
-        .iter()
-        .for_each(|name| lines.add(name, 0));
-    lines.add("changes", "off");
+    // There is no shared tier or write-behind queue to count.
+    ["shared_hits", "behind_pending"].iter().for_each(|name| lines.add(name, 0));
+    lines.add("changes", service.feed.state(now).name());
     lines.add("routes", cache.router.routes().len());
     lines.add("local_entries", cache.fences.tier().entry_count());
     lines.add("local_bytes", cache.fences.tier().used_bytes());

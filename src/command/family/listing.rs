@@ -16,7 +16,7 @@ use crate::command::table::{Access, Command, Run};
 use crate::error::{Error, Result};
 use crate::glob;
 use crate::local::SEGMENTS;
-use crate::resp::{Args, Out, OwnedArgs, Raw};
+use crate::resp::{Args, Out, Raw};
 use crate::route::Routed;
 use crate::upstream::{Node, Upstream};
 use crate::value::Value;
@@ -179,7 +179,9 @@ impl Survey {
         let Some(node) = masters.get(place as usize) else {
             return Ok(if place == CACHE { cursor } else { CACHE });
         };
-        let (next, keys) = scan_node(node, self.db, cursor >> PLACE_BITS, &self.filter).await?;
+        let filters = [self.filter.pattern.as_deref(), self.filter.type_name.as_deref()];
+        let (next, keys) =
+            node.scan(self.db, cursor >> PLACE_BITS, self.filter.count, filters).await?;
         self.keys.extend(keys.into_iter().filter(|key| self.shows_plain(key)).collect::<Vec<_>>());
         Ok(match next {
             0 if place + 1 < masters.len() as u64 => place + 1,
@@ -196,26 +198,6 @@ impl Survey {
 
 fn masters(upstream: &Upstream, db: usize) -> Vec<Arc<Node>> {
     if db < upstream.databases { upstream.masters() } else { Vec::new() }
-}
-
-async fn scan_node(
-    node: &Node,
-    db: usize,
-    cursor: u64,
-    filter: &Filter,
-) -> Result<(u64, Vec<Vec<u8>>)> {
-    let mut words = vec![
-        "SCAN".into(),
-        cursor.to_string().into(),
-        "COUNT".into(),
-        filter.count.min(10_000).to_string().into_bytes(),
-    ];
-    for (name, value) in [("MATCH", &filter.pattern), ("TYPE", &filter.type_name)] {
-        words.extend(value.iter().flat_map(|value| [name.into(), value.clone()]));
-    }
-    let reply = node.ask(db, &words).await?;
-    let keys = Raw(&reply).item(1).items().filter_map(|key| key.bytes().map(Into::into));
-    Ok((parse_cursor(Raw(&reply).item(0).bytes().unwrap_or_default())?, keys.collect()))
 }
 
 /// Runs `local` now, or with an upstream `remote` and then `local`.
@@ -333,14 +315,9 @@ async fn flush_upstream(upstream: Arc<Upstream>, only: Option<usize>) -> Result<
             only.is_none_or(|only| only == *db) && Raw(&census).text().contains(&format!("db{db}:"))
         };
         for db in (0..upstream.databases).filter(is_wanted) {
-            let mut cursor = Some(0);
-            while let Some(at) = cursor {
-                let (next, mut keys) = scan_node(&node, db, at, &Filter::all(None)).await?;
-                keys.retain(|key| !key.starts_with(&upstream.prefix));
-                let unlink = |key: &Vec<u8>| OwnedArgs::from_iter([b"UNLINK".as_slice(), key]);
-                upstream.ask_each(db, keys.iter().map(unlink)).await?;
-                cursor = Some(next).filter(|&next| next != 0);
-            }
+            upstream
+                .unlink_matching(&node, db, None, |key| !key.starts_with(&upstream.prefix))
+                .await?;
         }
     }
     Ok(())

@@ -13,6 +13,7 @@ mod moves;
 mod own;
 mod server;
 mod strings;
+mod tracking;
 mod transactions;
 
 pub use transactions::Queue;

@@ -140,7 +140,8 @@ impl Turn<'_> {
         let verb = self.admit(command, args)?;
         let (is_refused, confined) = match verb {
             Verb::Own(command) => (
-                command.name == "hello" || command.asks_upstream && self.service.upstream.is_some(),
+                matches!(command.name, "hello" | "forebay.sync")
+                    || command.asks_upstream && self.service.upstream.is_some(),
                 None,
             ),
             Verb::Foreign(spec) => (
@@ -156,22 +157,18 @@ impl Turn<'_> {
     }
 
     /// Planned anew, since a time to live counts from now.
-    fn jobs(&self, queue: &Queue) -> Result<Vec<Job>> {
+    fn jobs(&mut self, queue: &Queue) -> Result<Vec<Job>> {
         if queue.is_spoiled {
             return Err(Error::fixed(
                 "EXECABORT Transaction discarded because of previous errors.",
             ));
         }
-        queue
-            .commands
-            .iter()
-            .map(|(db, args)| {
-                self.job(
-                    table::find(args.view(), self.service.upstream.is_some()),
-                    args.view(),
-                    *db,
-                )
-            })
-            .collect()
+        let plan = |(db, args): &(usize, OwnedArgs)| {
+            let args = args.view();
+            let command = table::find(args, self.service.upstream.is_some());
+            self.observe(self.admit(command, args)?, args, *db, false);
+            self.job(command, args, *db)
+        };
+        queue.commands.iter().map(plan).collect()
     }
 }

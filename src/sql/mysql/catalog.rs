@@ -35,13 +35,14 @@ const TRIGGERS: &str = "
 
 /// A user who may only read the child can see its foreign key but not the key's rules.
 const CASCADES: &str = "
-    SELECT k.constraint_name, k.table_schema, k.table_name, k.referenced_column_name,
+    SELECT k.constraint_name, k.{other}table_schema, k.{other}table_name, k.referenced_column_name,
         r.delete_rule, r.update_rule
     FROM information_schema.key_column_usage k
     LEFT JOIN information_schema.referential_constraints r
         ON r.constraint_schema = k.constraint_schema AND r.constraint_name = k.constraint_name
         AND r.table_name = k.table_name
-    WHERE k.referenced_table_schema = ? AND k.referenced_table_name = ? ORDER BY 2, 3, 1";
+    WHERE k.{own}table_schema = ? AND k.{own}table_name = ? AND k.referenced_table_name IS NOT NULL
+    ORDER BY 2, 3, 1";
 
 const ROUTINE: &str = "
     SELECT is_deterministic = 'NO' AND sql_data_access IN ('CONTAINS SQL', 'MODIFIES SQL DATA')
@@ -144,8 +145,15 @@ fn labels(spelled: &str) -> Vec<String> {
     tokens.into_iter().filter_map(label).collect()
 }
 
-pub(super) async fn cascades(link: &mut MySql, table: &Table) -> Result<Vec<Cascade>, Fault> {
-    Ok(Cascade::from_rows(&texts(link, CASCADES, &[&table.schema, &table.name]).await?))
+/// The keys that refer to `table`, or with `upward` its own.
+pub(super) async fn cascades(
+    link: &mut MySql,
+    table: &Table,
+    upward: bool,
+) -> Result<Vec<Cascade>, Fault> {
+    let (own, other) = if upward { ("", "referenced_") } else { ("referenced_", "") };
+    let sql = CASCADES.replace("{own}", own).replace("{other}", other);
+    Ok(Cascade::from_rows(&texts(link, &sql, &[&table.schema, &table.name]).await?))
 }
 
 pub(super) async fn routine(link: &mut MySql, name: &str) -> Result<Option<Routine>, Fault> {

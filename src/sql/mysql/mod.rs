@@ -4,7 +4,7 @@ mod catalog;
 pub mod values;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -23,6 +23,10 @@ const SESSION: &str = "SET SESSION autocommit = 1, completion_type = 0, \
     sql_mode = CONCAT(@@sql_mode, ',STRICT_ALL_TABLES'); \
     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED";
 
+/// Opens this process's statements where the binlog holds their text, so that the feed knows them.
+pub static OWN_STATEMENT_MARK: LazyLock<String> =
+    LazyLock::new(|| format!("/* forebay {} */ ", unique_name()));
+
 pub struct MySql {
     connection: MySqlConnection,
     /// A named lock that the connection holds for life. Unlike a connection's number, it means
@@ -30,6 +34,7 @@ pub struct MySql {
     id: String,
     /// By [`Locking`].
     begin: [Arc<str>; 2],
+    logs_statements: bool,
 }
 
 pub fn options(url: &str, ca: Option<PathBuf>) -> sqlx::Result<MySqlConnectOptions> {
@@ -46,20 +51,24 @@ impl MySql {
     pub async fn connect(options: &MySqlConnectOptions, timeout: Duration) -> Result<MySql, Fault> {
         let (connection, id) =
             (options.connect().await.map_err(to_fault)?, format!("forebay-{}", unique_name()));
-        let mut link = MySql { connection, id: id.clone(), begin: Default::default() };
+        let mut link =
+            MySql { connection, id: id.clone(), begin: Default::default(), logs_statements: false };
         link.script(SESSION).await?;
-        let sql = "SELECT GET_LOCK(?, 0), @@log_bin AND @@binlog_format = 'STATEMENT', VERSION()";
-        let [locked, logs_statements, version] =
+        let sql = "SELECT GET_LOCK(?, 0), @@log_bin AND @@binlog_format = 'STATEMENT', \
+                   @@log_bin AND @@binlog_row_image <> 'FULL', VERSION()";
+        let [locked, logs_statements, logs_part, version] =
             texts(&mut link, sql, &[&id]).await?.pop().unwrap_or_default();
         if locked != "1" {
             return Err(Fault::new(FaultKind::Connection, format!("GET_LOCK gave '{locked}'")));
         }
+        // With whole rows, the feed's echo of a write evicts keys and not routes. It takes a privilege.
+        if logs_part == "1" {
+            _ = link.script("SET SESSION binlog_row_image = FULL").await;
+        }
+        link.logs_statements = logs_statements == "1";
         // A statement log rules out READ COMMITTED; SERIALIZABLE also reads the latest commits.
-        let isolation = if logs_statements == "1" {
-            "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE;"
-        } else {
-            ""
-        };
+        let isolation =
+            if link.logs_statements { "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE;" } else { "" };
         // NOWAIT does not cover the locks that a statement takes on its way.
         let shortest_wait = u64::from(!version.contains("MariaDB"));
         link.begin = [timeout.as_secs() + 1, shortest_wait].map(|seconds| {
@@ -89,13 +98,15 @@ impl Link for MySql {
         params: Vec<Param>,
         each: RowSink<'_>,
     ) -> Result<u64, Fault> {
+        let sql =
+            if self.logs_statements { format!("{}{sql}", *OWN_STATEMENT_MARK).into() } else { sql };
         let query = params.into_iter().fold(sqlx::query(AssertSqlSafe(sql)), values::attach);
         let affected = MySqlQueryResult::rows_affected;
         drain(&mut self.connection, query, values::decode, affected, each).await.map_err(to_fault)
     }
 
-    async fn script(&mut self, sql: &'static str) -> Result<(), Fault> {
-        self.connection.execute(sql).await.map(drop).map_err(to_fault)
+    async fn script(&mut self, sql: &str) -> Result<(), Fault> {
+        self.connection.execute(AssertSqlSafe(sql)).await.map(drop).map_err(to_fault)
     }
 
     fn id(&self) -> SessionId {
@@ -126,7 +137,11 @@ impl Link for MySql {
     }
 
     async fn cascades(&mut self, table: &Table) -> Result<Vec<Cascade>, Fault> {
-        catalog::cascades(self, table).await
+        catalog::cascades(self, table, false).await
+    }
+
+    async fn unlogged_cascades(&mut self, table: &Table) -> Result<Vec<Cascade>, Fault> {
+        catalog::cascades(self, table, true).await
     }
 
     async fn routine(&mut self, name: &str) -> Result<Option<Routine>, Fault> {

@@ -21,19 +21,38 @@ struct Dependency {
     keys: Option<Vec<KeyMap>>,
 }
 
-impl Dependencies {
-    pub fn add_keys(&mut self, table: &Arc<Table>, keys: KeyMap) {
-        self.0.push(Dependency { route: keys.route, table: table.clone(), keys: Some(vec![keys]) });
+impl Dependency {
+    fn is_left_to_expiry(&self) -> bool {
+        self.keys.as_ref().is_some_and(Vec::is_empty)
     }
+}
 
-    /// Adds the route's `depends`, and a whole-route dependency for each other table that it reads.
+impl Dependencies {
+    /// Adds a table route's own keys, the route's `depends`, and a whole-route dependency for each
+    /// other table that it reads.
     pub async fn add(
         &mut self,
         catalog: &mut Catalog,
         route: &Route,
         config: &RouteConfig,
-        mut reach: Reach,
     ) -> Result<(), Problem> {
+        let mut reach = match (&config.table, &config.read) {
+            (Some(name), _) => {
+                let table = find_table(catalog, name).await?;
+                if table.view.is_none() {
+                    let names = column_names(&table, &route.pattern).blame(&config.key)?;
+                    let keys = KeyMap::direct(route.id, names.into_iter());
+                    self.0.push(Dependency {
+                        route: route.id,
+                        table: table.clone(),
+                        keys: Some(vec![keys]),
+                    });
+                }
+                catalog.reach(vec![table.exact_name()], Vec::new()).await.blame(name)?
+            }
+            (_, Some(sql)) => catalog.reach_of(&super::template(catalog, sql)?).await.blame(sql)?,
+            (None, None) => Reach::default(),
+        };
         let source = config.read.as_ref().or(config.table.as_ref()).unwrap_or(&config.key);
         if let (Some(hider), None) = (&reach.hidden_by, &config.depends) {
             let advice = "list them in `depends`, or write `depends = {}` if there are none";
@@ -81,16 +100,20 @@ impl Dependencies {
     /// The routes that a change to any of `tables` may affect.
     pub fn routes_on(&self, tables: &[Arc<Table>]) -> Vec<RouteId> {
         let all = tables.iter().flat_map(|table| self.on(table));
-        all.filter(|it| it.keys.as_ref().is_none_or(|keys| !keys.is_empty()))
-            .map(|it| it.route)
-            .collect()
+        all.filter(|it| !it.is_left_to_expiry()).map(|it| it.route).collect()
     }
 
-    pub async fn effects(
-        &self,
-        catalog: &mut Catalog,
-        table: &Table,
-    ) -> Result<TableEffects, Fault> {
+    /// Each table that some route is evicted by, once for each such route.
+    pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.0.iter().filter(|it| !it.is_left_to_expiry()).map(|it| &it.table)
+    }
+
+    pub fn routes_left_to_expiry(&self) -> impl Iterator<Item = RouteId> {
+        self.0.iter().filter(|it| it.is_left_to_expiry()).map(|it| it.route)
+    }
+
+    /// What a changed row affects by itself, with no cascade.
+    pub fn direct_effects(&self, table: &Table) -> TableEffects {
         let mut effects = TableEffects::default();
         for dependency in self.on(table) {
             match &dependency.keys {
@@ -98,8 +121,17 @@ impl Dependencies {
                 None => effects.routes.push(dependency.route),
             }
         }
+        effects
+    }
+
+    pub async fn effects(
+        &self,
+        catalog: &mut Catalog,
+        table: &Table,
+    ) -> Result<TableEffects, Fault> {
+        let mut effects = self.direct_effects(table);
         for cascade in catalog.link.cascades(table).await? {
-            let routes = self.routes_on(&catalog.spread(vec![cascade.child]).await?);
+            let routes = self.routes_on(&catalog.spread(vec![cascade.other]).await?);
             if cascade.on_delete {
                 effects.on_delete.extend(&routes);
             }
@@ -151,10 +183,12 @@ pub fn find_column(table: &Table, name: &str) -> Result<Column, String> {
     })
 }
 
+fn column_names(table: &Table, pattern: &Pattern) -> Result<Vec<String>, String> {
+    pattern.placeholders().iter().map(|it| find_column(table, &it.name).map(|it| it.name)).collect()
+}
+
 fn key_map(route: &Route, table: &Table, template: &str) -> Result<KeyMap, String> {
     let pattern = Pattern::parse(template)?;
-    let names =
-        pattern.placeholders().iter().map(|it| find_column(table, &it.name).map(|it| it.name));
-    KeyMap::from_template(route, &pattern, &names.collect::<Result<Vec<_>, _>>()?)
+    KeyMap::from_template(route, &pattern, &column_names(table, &pattern)?)
         .ok_or_else(|| format!("`{template}` is not a key of {}, nor \"ttl\"", route.name()))
 }

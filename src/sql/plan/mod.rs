@@ -7,6 +7,7 @@ mod dependencies;
 mod inputs;
 mod sql_read;
 mod sql_write;
+mod survey;
 mod table_route;
 mod tracer;
 
@@ -27,15 +28,23 @@ use crate::route::{
     Column, KeyMap, Kind, Lifetime, PartType, Pattern, Powers, Route, Router, Shape,
 };
 use dependencies::Dependencies;
+pub use survey::{Survey, Watched};
 
 pub struct Plan {
-    pub read: Lookup,
+    /// An aside route has none.
+    read: Option<Lookup>,
     pub keys: Option<KeyScan>,
     pub writer: Writer,
     /// Locks a table route's row for WATCH.
     pub lock: Option<Lookup>,
     /// What `forebay check` says of the route.
     pub summary: Vec<(&'static str, String)>,
+}
+
+impl Plan {
+    pub fn read(&self) -> &Lookup {
+        self.read.as_ref().expect("an aside route's keys are never loaded")
+    }
 }
 
 /// The query that lists a route's keys.
@@ -49,7 +58,7 @@ pub struct KeyScan {
 /// A route whose read is planned.
 struct Draft {
     route: Route,
-    read: Lookup,
+    read: Option<Lookup>,
     /// A table route's table and key columns.
     table: Option<(Arc<Table>, Vec<Column>)>,
 }
@@ -76,19 +85,21 @@ pub async fn plan(catalog: &mut Catalog, config: &Config) -> Result<(Router, Vec
     for (id, (config, pattern)) in
         (0..).map(RouteId).zip(config.routes.iter().zip(patterns(config)?))
     {
-        drafts.push(match (&config.table, &config.read) {
-            (Some(table), _) => {
-                table_route::draft(catalog, &mut dependencies, id, pattern, config, table).await?
-            }
-            (_, Some(read)) => {
-                sql_read::draft(catalog, &mut dependencies, id, pattern, config, read).await?
-            }
-            _ => unreachable!("the configuration was validated"),
-        });
+        let draft = match (&config.table, &config.read) {
+            (Some(table), _) => table_route::draft(catalog, id, pattern, config, table).await?,
+            (_, Some(read)) => sql_read::draft(catalog, id, pattern, config, read).await?,
+            (None, None) => aside(id, pattern, config),
+        };
+        dependencies.add(catalog, &draft.route, config).await?;
+        drafts.push(draft);
     }
     let (mut routes, mut plans) = (Vec::new(), Vec::new());
     for (Draft { mut route, read, table }, config) in drafts.into_iter().zip(&config.routes) {
-        read.verify(&mut *catalog.link).await.blame(config.read.as_ref().unwrap_or(&config.key))?;
+        if let Some(read) = &read {
+            read.verify(&mut *catalog.link)
+                .await
+                .blame(config.read.as_ref().unwrap_or(&config.key))?;
+        }
         let writer = match &table {
             Some((table, key)) => {
                 table_route::writer(catalog, &dependencies, &route, config, table, key).await?
@@ -96,11 +107,16 @@ pub async fn plan(catalog: &mut Catalog, config: &Config) -> Result<(Router, Vec
             None => sql_write::writer(catalog, &dependencies, &route, config).await?,
         };
         let keys = key_scan(catalog, &route, config, table.as_ref()).await?;
-        let mut summary = vec![
-            ("format", format!("{:?}", route.shape.format).to_lowercase()),
-            ("reads", read.describe_batching().into()),
-            ("writes", writer.describe()),
-        ];
+        let mut summary = match &read {
+            Some(read) => vec![
+                ("format", format!("{:?}", route.shape.format).to_lowercase()),
+                ("reads", read.describe_batching().into()),
+                ("writes", writer.describe()),
+            ],
+            None => {
+                vec![("aside", format!("plain keys, deleted twice, {:?} apart", config.settle))]
+            }
+        };
         summary.extend(dependencies.describe(&route).map(|line| ("evicted", line)));
         route.powers.locks_rows = writer.locks_rows();
         let lockable = table.filter(|(table, _)| table.view.is_none());
@@ -117,6 +133,13 @@ pub async fn plan(catalog: &mut Catalog, config: &Config) -> Result<(Router, Vec
         plans.push(Plan { read, keys, writer, lock, summary });
     }
     Ok((Router::new(routes, config.plain.clone()), plans))
+}
+
+/// Its keys are any bytes, spelled as their rows spell them.
+fn aside(id: RouteId, pattern: Pattern, config: &RouteConfig) -> Draft {
+    let parts = pattern.placeholders().iter().map(|_| PartType::BYTES).collect();
+    let route = route(id, pattern, config, parts, Shape::new(Format::Value, Vec::new()));
+    Draft { route, read: None, table: None }
 }
 
 fn patterns(config: &Config) -> Result<Vec<Pattern>, Problem> {
@@ -220,7 +243,8 @@ fn route(
         locks_rows: is_table,
     };
     let (lifetime, seed) = (Lifetime { ttl, jitter, null_ttl }, RandomState::default());
-    Route { id, db, pattern, parts, shape, lifetime, powers, bloom, min, seed }
+    let settle = config.aside.then_some(config.settle);
+    Route { id, db, pattern, parts, shape, lifetime, powers, bloom, min, settle, seed }
 }
 
 fn template(catalog: &Catalog, sql: &Spanned<String>) -> Result<Template, Problem> {

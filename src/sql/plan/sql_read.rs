@@ -2,7 +2,6 @@
 
 use toml::Spanned;
 
-use super::dependencies::Dependencies;
 use super::inputs::inputs;
 use super::{Blame, Draft};
 use crate::config::{Format, Problem, RouteConfig};
@@ -18,7 +17,6 @@ use crate::sql::template::Template;
 
 pub async fn draft(
     catalog: &mut Catalog,
-    dependencies: &mut Dependencies,
     id: RouteId,
     pattern: Pattern,
     config: &RouteConfig,
@@ -71,9 +69,7 @@ pub async fn draft(
     let read = lookup(catalog, empty, &query, &syntax, &shape, &names).await.blame(sql)?;
 
     let route = super::route(id, pattern, config, parts, shape);
-    let reach = catalog.reach_of(&query).await.blame(sql)?;
-    dependencies.add(catalog, &route, config, reach).await?;
-    Ok(Draft { route, read, table: None })
+    Ok(Draft { route, read: Some(read), table: None })
 }
 
 async fn lookup(

@@ -9,7 +9,7 @@ use super::table_route::require_transactions;
 use super::tracer::{Traced, Tracer};
 use crate::config::{Format, Problem, RouteConfig};
 use crate::route::{Column, Kind, Route};
-use crate::sql::catalog::{Catalog, Name};
+use crate::sql::catalog::Catalog;
 use crate::sql::stage::{Changes, Mutation, SqlWriter, Writer};
 use crate::sql::statement::Statement;
 use crate::sql::syntax::{Action, Syntax};
@@ -71,7 +71,7 @@ async fn mutation(
         Some(changes) => changes,
         None if reach.hidden_by.is_some() => Changes::Everything,
         None => {
-            let names = reach.tables.iter().map(|it| Name::exact([it.schema.as_str(), &it.name]));
+            let names = reach.tables.iter().map(|it| it.exact_name());
             Changes::Routes(
                 dependencies.routes_on(&catalog.spread(names.collect()).await.blame(sql)?),
             )

@@ -8,15 +8,14 @@ use super::dependencies::{Dependencies, find_column, find_table, watched_columns
 use super::{Blame, Draft};
 use crate::config::{Format, Problem, RouteConfig};
 use crate::key::RouteId;
-use crate::route::{Column, KeyMap, Kind, Pattern, Route};
-use crate::sql::catalog::{Catalog, Name, Reach, Table};
+use crate::route::{Column, Kind, Pattern, Route};
+use crate::sql::catalog::{Catalog, Table};
 use crate::sql::dialect::Dialect;
 use crate::sql::lookup::Lookup;
 use crate::sql::stage::{TableWriter, Writer};
 
 pub async fn draft(
     catalog: &mut Catalog,
-    dependencies: &mut Dependencies,
     id: RouteId,
     pattern: Pattern,
     config: &RouteConfig,
@@ -48,16 +47,8 @@ pub async fn draft(
         column.kind = part.kind.clone();
     }
 
-    let reach = if table.view.is_some() {
-        let view = Name::exact([table.schema.as_str(), &table.name]);
-        catalog.reach(vec![view], Vec::new()).await.blame(name)?
-    } else {
-        dependencies.add_keys(&table, KeyMap::direct(id, key.iter().map(|it| it.name.clone())));
-        Reach { tables: vec![table.clone()], ..Reach::default() }
-    };
-    dependencies.add(catalog, &route, config, reach).await?;
     let read = Lookup::of_table(catalog.dialect, &table, &key, route.shape.selected(), None);
-    Ok(Draft { route, read, table: Some((table, key)) })
+    Ok(Draft { route, read: Some(read), table: Some((table, key)) })
 }
 
 /// A view has no keys to check; several rows for one key are an error when they are read.

@@ -13,11 +13,14 @@ use crate::sql::link::{Described, texts};
 const TABLE: &str = "
     WITH RECURSIVE up(oid, depth) AS (
         SELECT to_regclass($1)::oid, 0
-        UNION ALL SELECT inhparent, depth + 1 FROM pg_inherits JOIN up ON inhrelid = up.oid)
+        UNION ALL SELECT inhparent, depth + 1 FROM pg_inherits JOIN up ON inhrelid = up.oid),
+    down(oid) AS (
+        SELECT to_regclass($1)::oid UNION SELECT inhrelid FROM pg_inherits JOIN down ON inhparent = oid)
     SELECT c.oid::text, n.nspname::text, c.relname::text,
         (SELECT oid FROM up ORDER BY depth DESC, oid LIMIT 1)::text,
         CASE WHEN c.relkind = 'v' THEN pg_get_viewdef(c.oid) END,
-        EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal)::text,
+        (EXISTS (SELECT FROM pg_trigger JOIN down ON tgrelid = down.oid WHERE NOT tgisinternal)
+            OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1'))::text,
         row_security_active(c.oid)::text
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.oid = to_regclass($1) AND c.relkind IN ('r', 'p', 'v', 'm', 'f')";

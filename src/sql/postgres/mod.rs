@@ -72,8 +72,8 @@ impl Link for Postgres {
         drain(&mut self.connection, query, values::decode, affected, each).await.map_err(to_fault)
     }
 
-    async fn script(&mut self, sql: &'static str) -> Result<(), Fault> {
-        self.connection.execute(sql).await.map(drop).map_err(to_fault)
+    async fn script(&mut self, sql: &str) -> Result<(), Fault> {
+        self.connection.execute(AssertSqlSafe(sql)).await.map(drop).map_err(to_fault)
     }
 
     fn id(&self) -> SessionId {

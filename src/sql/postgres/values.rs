@@ -1,7 +1,5 @@
 //! PostgreSQL values to cells, and back.
 
-use std::fmt::Write;
-
 use sqlx::postgres::types::Oid;
 use sqlx::postgres::{PgArguments, PgRow};
 use sqlx::query::Query;
@@ -61,10 +59,7 @@ pub fn text(cell: &Cell) -> Result<Option<String>, &'static str> {
             Err("must not hold a NUL character on PostgreSQL")
         }
         Cell::Bare(text) | Cell::Text(text) => Ok(Some(text.clone())),
-        Cell::Bytes(bytes) => Ok(Some(bytes.iter().fold(String::from("\\x"), |mut hex, byte| {
-            _ = write!(hex, "{byte:02x}");
-            hex
-        }))),
+        Cell::Bytes(bytes) => Ok(Some(format!("\\x{}", hex::encode(bytes)))),
     }
 }
 

@@ -9,9 +9,11 @@ use crate::sql::catalog::{Cascade, Name, Table};
 use crate::sql::dialect::Dialect;
 use crate::sql::link::{Described, texts};
 
+/// The triggers of `forebay setup` write to no table of the user's.
 const TABLE: &str = "
     SELECT name, type, sql, EXISTS (
-        SELECT 1 FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = s.name COLLATE NOCASE)
+        SELECT 1 FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = s.name COLLATE NOCASE
+            AND name NOT GLOB 'forebay_*')
     FROM sqlite_schema s WHERE type IN ('table', 'view') AND name = ?1 COLLATE NOCASE";
 
 /// `hidden` is 1 for a virtual table's hidden column, and above that for a generated one.

@@ -45,7 +45,7 @@ impl Stage<'_> {
             last = row;
         };
         lookup
-            .unwrap_or(&self.plans[route.id.index()].read)
+            .unwrap_or(self.plans[route.id.index()].read())
             .run(self.link, &[key.to_vec()], &mut each)
             .await?;
         let value =

@@ -116,7 +116,7 @@ impl Stage<'_> {
         if steps[0].op.only_looks() {
             return Ok(vec![self.look(route, steps[0]).await?]);
         }
-        steps.iter().for_each(|step| route.cover(step.key.place, &mut self.affected));
+        steps.iter().for_each(|step| route.cover(step.key.clone(), &mut self.affected));
         match &self.plans[route.id.index()].writer {
             Writer::Table(writer) => writer.apply(self, route, steps).await,
             Writer::Sql(writer) => Ok(vec![writer.apply(self, route, steps[0]).await?]),

@@ -143,7 +143,7 @@ impl TableWriter {
     }
 
     fn image<'a>(&'a self, cells: &'a [Cell]) -> Image<'a> {
-        Image { columns: &self.locks[0].columns, cells }
+        Image::new(&self.locks[0].columns, cells)
     }
 
     fn cover(&self, stage: &mut Stage, change: Change) {

@@ -90,7 +90,7 @@ impl Changes {
                 let columns = if cells.contains(&Cell::Null) { &[][..] } else { columns };
                 effects.cover(
                     stage.router,
-                    Change::Insert(Image { columns, cells: &cells }),
+                    Change::Insert(Image::new(columns, &cells)),
                     &mut stage.affected,
                 );
             }
@@ -123,7 +123,7 @@ impl Probe {
             cover(Change::Unknown);
             return Ok(matched);
         }
-        let image = |cells| Image { columns: &self.rows.columns, cells };
+        let image = |cells| Image::new(&self.rows.columns, cells);
         for (old, new) in old.iter().zip(new) {
             cover(if self.deletes {
                 Change::Delete(image(old))

@@ -1,0 +1,200 @@
+//! Keeping a stream of the feed running, and saying so when there is none.
+//!
+//! Under `auto` a feed that has never run is off, and is tried again now and then. One that has run
+//! is never off again: its routes stall until it is back.
+
+use std::collections::BTreeSet;
+use std::panic::AssertUnwindSafe;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::pump::{Blind, Pump};
+use crate::feed::{Cover, Inspection, explain, within};
+use crate::key::RouteId;
+use crate::sql::FaultKind;
+
+const RETRY_WHILE_OFF: Duration = Duration::from_secs(5);
+const RETRY_WHILE_STALLED: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(500)];
+/// However long an attempt takes, trying takes at most this part of the time while the feed is off.
+const TIME_SHARE: u32 = 20;
+const STARTING: Duration = Duration::from_secs(20);
+
+/// How the first attempt is going.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Launch {
+    Inspecting,
+    Starting,
+    Started,
+    Failed(String),
+}
+
+pub struct Follower {
+    pump: Pump,
+    is_required: bool,
+    launch: watch::Sender<Launch>,
+    /// Each route and table that the feed has covered, and the routes that it has covered wholly.
+    promised: BTreeSet<(RouteId, Option<String>)>,
+    /// The routes stall, and are not left to `ttl`, while there is no stream.
+    is_bound: bool,
+    /// The last warning, which is not repeated.
+    said: String,
+}
+
+impl Follower {
+    pub fn new(pump: Pump, is_required: bool) -> (Follower, watch::Receiver<Launch>) {
+        let (launch, watched) = watch::channel(Launch::Inspecting);
+        (
+            Follower {
+                pump,
+                is_required,
+                launch,
+                promised: BTreeSet::new(),
+                is_bound: is_required,
+                said: String::new(),
+            },
+            watched,
+        )
+    }
+
+    pub async fn run(self) {
+        let (lease, feed) = (self.pump.lease.clone(), self.pump.feed.clone());
+        tokio::join!(self.keep_streaming(), lease.bridge_outages(&feed));
+    }
+
+    async fn keep_streaming(mut self) {
+        let [shortest, longest] = RETRY_WHILE_STALLED;
+        let mut pause = shortest;
+        loop {
+            let began = Instant::now();
+            // The libraries can panic on a log that they do not expect.
+            let ended = AssertUnwindSafe(self.stream()).catch_unwind().await;
+            self.pump.feed.database.echoes().reset(false);
+            let Err(cause) = ended.unwrap_or_else(|_| Err("its log cannot be read".into())) else {
+                continue;
+            };
+            if self.is_bound {
+                self.warn(format!(
+                    "the change feed is stalled, so its routes are read from the database: {cause}"
+                ));
+                pause = if began.elapsed() > RETRY_WHILE_OFF {
+                    shortest
+                } else {
+                    (pause * 2).min(longest)
+                };
+            } else {
+                self.pump.lease.cancel();
+                self.warn(format!(
+                    "no change feed, so a direct SQL write shows only after `ttl`: {cause}"
+                ));
+                pause = RETRY_WHILE_OFF.max(began.elapsed() * TIME_SHARE);
+            }
+            self.advance(Launch::Failed(cause));
+            sleep(pause).await;
+        }
+    }
+
+    fn warn(&mut self, line: String) {
+        if self.said != line {
+            tracing::warn!("{}", line.replace(char::is_control, " "));
+            self.said = line;
+        }
+    }
+
+    fn advance(&self, next: Launch) {
+        if matches!(*self.launch.borrow(), Launch::Inspecting | Launch::Starting) {
+            self.launch.send_replace(next);
+        }
+    }
+
+    /// Returns when the schema calls for a new stream, or with why this one has ended.
+    async fn stream(&mut self) -> Result<(), String> {
+        let (mut log, inspection) = self.pump.feed.open().await?;
+        if let Some(line) =
+            inspection.shortfall(self.is_required).filter(|_| self.promised.is_empty())
+        {
+            return Err(line);
+        }
+        let covered = || inspection.dependents(true).into_iter().map(|(route, _)| route);
+        if *self.launch.borrow() == Launch::Inspecting {
+            self.pump.lease.cover(covered());
+            self.advance(Launch::Starting);
+        }
+        let commits = within(STARTING, log.start()).await.map_err(|fault| {
+            // The feed is usable, and only has to wait.
+            self.is_bound |=
+                fault.kind == FaultKind::Timeout && self.pump.status.proven().is_some();
+            fault.detail
+        })?;
+        let (routes, database) = (self.pump.lease.cover(covered()), &self.pump.feed.database);
+        database.echoes().reset(database.fences_suffice(&inspection.survey));
+        self.pump.bridge_gap(routes, commits);
+        let blind = self.take_stock(&inspection);
+        self.is_bound = true;
+        self.advance(Launch::Started);
+        self.pump.run(&mut *log, &inspection, &blind).await.map_err(|fault| fault.detail)
+    }
+
+    /// Works out which routes the new stream leaves short, and says so.
+    fn take_stock(&mut self, inspection: &Inspection) -> Blind {
+        let (survey, router) = (&inspection.survey, self.pump.cache.router.clone());
+        let uncovered: BTreeSet<_> = inspection
+            .dependents(false)
+            .into_iter()
+            .map(|(route, _)| route)
+            .chain(survey.broken.iter().copied())
+            .collect();
+        let mut kept: BTreeSet<_> = inspection
+            .dependents(true)
+            .into_iter()
+            .map(|(route, table)| (route, Some(table.to_owned())))
+            .collect();
+        let fed: BTreeSet<_> = kept
+            .iter()
+            .map(|(route, _)| *route)
+            .filter(|route| !uncovered.contains(route))
+            .collect();
+        kept.extend(fed.iter().map(|&route| (route, None)));
+        let lost: BTreeSet<_> = self
+            .promised
+            .difference(&kept)
+            .map(|(route, _)| *route)
+            .filter(|route| !fed.contains(route))
+            .collect();
+        self.promised.extend(kept);
+        self.pump.status.set_fed_routes(
+            fed.into_iter().filter(|route| !survey.left_to_expiry.contains(route)).collect(),
+        );
+
+        let names = |routes: &BTreeSet<RouteId>| {
+            routes.iter().map(|&id| router.route(id).name()).collect::<Vec<_>>().join(", ")
+        };
+        let advice = Some(&inspection.coverage.needs)
+            .filter(|it| !it.is_empty())
+            .map_or("a table or column is gone".into(), |it| explain(it));
+        if !lost.is_empty() {
+            self.warn(format!(
+                "the change feed has lost {}, which are evicted at every heartbeat: {advice}",
+                names(&lost)
+            ));
+        } else if !uncovered.is_empty() {
+            self.warn(format!(
+                "no change feed for {}, so a direct SQL write shows only after `ttl`: {advice}",
+                names(&uncovered)
+            ));
+        } else if inspection.coverage.tables.contains(&Cover::Routes)
+            && !inspection.coverage.needs.is_empty()
+        {
+            tracing::info!("following changes, which evict whole routes for now: {advice}");
+            self.said.clear();
+        } else {
+            tracing::info!("following changes");
+            self.said.clear();
+        }
+        // Emptying an aside route at every heartbeat would take a scan of all plain keys each time.
+        let all = uncovered.union(&lost).copied().collect();
+        Blind { lost: lost.into_iter().filter(|&id| !router.route(id).is_aside()).collect(), all }
+    }
+}

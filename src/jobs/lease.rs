@@ -1,0 +1,102 @@
+//! How long the routes that the feed covers may go on hitting.
+//!
+//! A heartbeat that was asked for at some moment proves every earlier commit fenced, and lets the
+//! routes serve for `max_lag` from that moment. While the database cannot be reached a reload would
+//! only fail, so the lease is kept going, and `ttl` is the bound.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use crate::cache::Cache;
+use crate::clock::Moment;
+use crate::feed::{Feed, Status, within};
+use crate::key::RouteId;
+
+const LONGEST_BEAT: Duration = Duration::from_millis(250);
+/// A database that is merely slow to connect must not be taken for one that is down.
+const SHORTEST_PROBE: Duration = Duration::from_secs(1);
+
+pub struct Lease {
+    cache: Arc<Cache>,
+    status: Arc<Status>,
+    /// The routes, and until when they serve.
+    terms: Mutex<(BTreeSet<RouteId>, Moment)>,
+}
+
+impl Lease {
+    pub fn new(cache: Arc<Cache>, status: Arc<Status>) -> Lease {
+        Lease { cache, status, terms: Mutex::new((BTreeSet::new(), Moment(0))) }
+    }
+
+    pub fn beat(&self) -> Duration {
+        (self.status.max_lag / 8).min(LONGEST_BEAT)
+    }
+
+    /// Adds routes, and returns all that there are.
+    pub fn cover(&self, more: impl Iterator<Item = RouteId>) -> Vec<RouteId> {
+        self.terms.lock().0.extend(more);
+        self.status.set_proven(self.status.proven().or(Some(Moment(0))));
+        self.extend(Moment(0));
+        self.terms.lock().0.iter().copied().collect()
+    }
+
+    /// There is no feed after all.
+    pub fn cancel(&self) {
+        let (routes, _) = std::mem::replace(&mut *self.terms.lock(), (BTreeSet::new(), Moment(0)));
+        routes.into_iter().for_each(|route| self.cache.fences.serve_until(route, Moment::NEVER));
+        self.status.set_proven(None);
+    }
+
+    pub fn prove(&self, asked: Moment) {
+        self.status.set_proven(Some(asked));
+        self.extend(asked.after(self.status.max_lag));
+    }
+
+    fn extend(&self, moment: Moment) {
+        let (routes, until) = &mut *self.terms.lock();
+        *until = moment.max(*until);
+        routes.iter().for_each(|&route| self.cache.fences.serve_until(route, *until));
+    }
+
+    /// It grows whenever the database answers anyone.
+    fn signs_of_life(&self) -> u64 {
+        self.status.progress()
+            + self.cache.stats.total("db_reads")
+            + self.cache.stats.total("db_commits")
+    }
+
+    /// Finds out, before the lease ends, whether a silent feed means a database that is down.
+    pub async fn bridge_outages(&self, feed: &Feed) {
+        let (max_lag, clock) = (self.status.max_lag, self.cache.clock);
+        let (mut reached, mut is_down) = (Moment(0), false);
+        loop {
+            sleep(self.beat() / 2).await;
+            let heard = self.status.proven().map_or(Moment::NEVER, |proven| proven.max(reached));
+            if clock.now() < heard.after(max_lag * 5 / 16) {
+                is_down = false;
+                continue;
+            }
+            let before = self.signs_of_life();
+            let keep_serving = |is_down: bool| {
+                let is_down = is_down && self.signs_of_life() == before;
+                is_down.then(|| self.extend(clock.now().after(max_lag))).is_some()
+            };
+            let meanwhile = async {
+                while keep_serving(is_down) {
+                    sleep(self.beat()).await;
+                }
+                std::future::pending().await
+            };
+            let probed = tokio::select! {
+                probed = within((max_lag / 2).max(SHORTEST_PROBE), feed.probe()) => probed,
+                never = meanwhile => never,
+            };
+            is_down = keep_serving(probed.is_err());
+            reached = if is_down { reached } else { clock.now() };
+        }
+    }
+}
