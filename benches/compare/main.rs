@@ -2,6 +2,7 @@
 //!
 //! Runs are interleaved and every reply is checked. All servers are started here, on loopback.
 
+mod changes;
 mod cold;
 mod hits;
 mod load;
@@ -9,12 +10,9 @@ mod memory;
 mod plain;
 mod report;
 mod servers;
-#[allow(dead_code, reason = "shared with the tests, which use more of it")]
-#[path = "../../tests/suite/support"]
-mod support {
-    pub mod client;
-    pub mod process;
-}
+#[allow(dead_code, unused_imports, reason = "shared with the tests, which use more of it")]
+#[path = "../../tests/suite/support/mod.rs"]
+mod support;
 
 use servers::Postgres;
 
@@ -24,6 +22,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("hits", hits::run),
     ("cold", cold::run),
     ("memory", memory::run),
+    ("changes", changes::run),
     ("built-in", plain::built_in),
     ("pass-through", plain::pass_through),
 ];

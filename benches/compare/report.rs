@@ -2,14 +2,14 @@
 
 use crate::servers::Server;
 
-fn rounds() -> usize {
+pub fn rounds() -> usize {
     std::env::var("ROUNDS").map_or(5, |count| count.parse().expect("ROUNDS is a number"))
 }
 
 /// Each contestant's figure in each round.
 pub struct Rounds(Vec<Vec<f64>>);
 
-fn median(mut figures: Vec<f64>) -> f64 {
+pub fn median(mut figures: Vec<f64>) -> f64 {
     figures.sort_by(f64::total_cmp);
     figures[figures.len() / 2]
 }

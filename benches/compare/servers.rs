@@ -6,8 +6,7 @@ use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::support::client::Client;
-use crate::support::process::{Process, eventually, free_port, run};
+use crate::support::{Client, Process, eventually, free_port, run};
 
 pub const ROWS: u32 = 1_000_000;
 pub const VALUE_BYTES: usize = 100;
@@ -52,14 +51,17 @@ impl Server {
     /// `settings` follows the lines of `[database]`.
     pub fn forebay(postgres: &Postgres, cores: Cores, settings: &str) -> Server {
         let (port, path) = (free_port(), postgres.directory.path().join("forebay.toml"));
-        let head = format!("listen = '127.0.0.1:{port}'\n[database]\nurl = '{}'\n", postgres.url);
+        let head = format!(
+            "listen = '127.0.0.1:{port}'\n[database]\nurl = '{}'\nchanges = 'require'\n",
+            postgres.url
+        );
         fs::write(&path, head + settings).unwrap();
         let mut command = cores.command(env!("CARGO_BIN_EXE_forebay"));
-        Server::start(
-            "Forebay",
-            port,
-            command.args(["serve", "--config"]).arg(path).env("FOREBAY_LOG", "warn"),
-        )
+        command.args(["serve", "--config"]).arg(path).env("FOREBAY_LOG", "warn");
+        let server = Server::start("Forebay", port, &mut command);
+        // It answers once its feed is running.
+        server.client().expect("PING => PONG");
+        server
     }
 
     /// Valkey 9 and Redis 8 from conda-forge, or else what is on PATH.
@@ -169,6 +171,7 @@ impl Postgres {
              ALTER TABLE items ADD PRIMARY KEY (id)",
             Postgres::body(VALUE_BYTES)
         ));
+        postgres.run("CREATE PUBLICATION forebay FOR TABLE items");
         postgres.run("VACUUM ANALYZE");
         postgres.run("CHECKPOINT");
         postgres

@@ -109,7 +109,8 @@ fn run_client(
 fn a_seeded_run_is_linearizable(db: Db) {
     let seed = std::env::var("FOREBAY_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
     db.run("CREATE TABLE t (id INT PRIMARY KEY, n BIGINT); INSERT INTO t VALUES (0, 0), (1, 0), (2, 0)");
-    let (forebay, clock) = (&Forebay::serve(&db, ROUTES), &AtomicI64::new(0));
+    let (forebay, clock) =
+        (&Forebay::following(&db, &format!("changes = 'auto'\n{ROUTES}")), &AtomicI64::new(0));
     let history: Vec<_> = std::thread::scope(|scope| {
         let spawn = |client| {
             scope.spawn(move || run_client(forebay.client(), seed * CLIENTS + client, clock))

@@ -34,13 +34,23 @@ macro_rules! on_server {
     };
 }
 
+/// As `on_each_database`, and on MySQL, whose log differs from MariaDB's.
+macro_rules! on_each_feed {
+    ($($test:ident),* $(,)?) => {
+        on_each_database!($($test),*);
+        on_server!(on_mysql: $($test),*);
+    };
+}
+
 mod access;
+mod aside;
 mod clients;
 mod command_line;
 mod commands;
 mod differential;
 mod expiring_rows;
 mod failover;
+mod feed;
 mod invalidation;
 mod keys;
 mod keyspace;
@@ -53,5 +63,6 @@ mod recipes;
 mod schema;
 mod support;
 mod tools;
+mod tracking;
 mod transactions;
 mod types;

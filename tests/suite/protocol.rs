@@ -70,7 +70,6 @@ fn an_unknown_command_leaves_the_connection_open() {
         "
         GET => !ERR wrong number of arguments for 'get' command
         CLIENT MAINT_NOTIFICATIONS ON => !ERR unknown subcommand
-        CLIENT TRACKING ON => !ERR
         CLUSTER INFO => !ERR cluster support disabled
         READONLY => OK
         SELECT 16 => !ERR out of range

@@ -71,7 +71,7 @@ impl Options {
             _ if is_broadcast && choice.is_some() => {
                 "OPTIN and OPTOUT are not compatible with BCAST".into()
             }
-            _ if opts_in && opts_out => "You can't use both OPTIN and OPTOUT".into(),
+            _ if opts_in && opts_out => "You can't specify both OPTIN mode and OPTOUT mode".into(),
             Some(mode) if mode.choice.zip(choice).is_some_and(|(old, new)| old != new) => {
                 switching("OPTIN/OPTOUT mode")
             }

@@ -76,7 +76,8 @@ fn replication_config(options: &PgConnectOptions) -> ReplicationConfig {
         PgSslMode::Require | PgSslMode::VerifyCa => SslMode::VerifyCa,
         PgSslMode::VerifyFull => SslMode::VerifyFull,
     };
-    config.tls.ca_pem_path = ca;
+    // Left to itself, the library refuses to verify an IP address.
+    (config.tls.sni_hostname, config.tls.ca_pem_path) = (Some(config.host.clone()), ca);
     (config.tls.client_cert_pem_path, config.tls.client_key_pem_path) = identity.unzip();
     config
         .with_port(options.get_port())

@@ -119,6 +119,20 @@ impl Client {
         }
     }
 
+    /// As [`Self::expect`], until every reply comes from the cache.
+    #[track_caller]
+    pub fn warm(&mut self, script: &str) {
+        super::process::eventually(script, || self.loads_of(script) == 0);
+    }
+
+    /// As [`Self::expect`], and counts the keys that it loaded.
+    #[track_caller]
+    pub fn loads_of(&mut self, script: &str) -> u64 {
+        let before = self.stat("db_loads");
+        self.expect(script);
+        self.stat("db_loads") - before
+    }
+
     /// A number from INFO.
     pub fn stat(&mut self, name: &str) -> u64 {
         let info = self.call("INFO");

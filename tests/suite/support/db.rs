@@ -18,8 +18,11 @@ pub enum Engine {
 pub struct Db {
     pub engine: Engine,
     pub url: String,
+    /// As `tests/start-server` calls it.
+    kind: &'static str,
     /// A server that nobody else uses, and its port.
     server: Option<(Option<Process>, u16)>,
+    options: Vec<String>,
     pub directory: TempDir,
 }
 
@@ -37,7 +40,9 @@ enum AnyConnection {
 
 impl Db {
     fn new(engine: Engine) -> Db {
-        Db { engine, url: String::new(), server: None, directory: TempDir::new().unwrap() }
+        let (kind, directory) =
+            (["", "postgres", "mariadb"][engine as usize], TempDir::new().unwrap());
+        Db { engine, url: String::new(), kind, server: None, options: Vec::new(), directory }
     }
 
     pub fn sqlite() -> Db {
@@ -57,6 +62,12 @@ impl Db {
         Db::new(Engine::MariaDb).created_on(&server_address("FOREBAY_TEST_MARIADB"))
     }
 
+    pub fn on_mysql() -> Db {
+        let mut db = Db::new(Engine::MariaDb);
+        db.kind = "mysql";
+        db.created_on(&server_address("FOREBAY_TEST_MYSQL"))
+    }
+
     fn created_on(mut self, server: &str) -> Db {
         let name = format!("test_{:016x}", fastrand::u64(..));
         eventually("the server is up", || Sql::open(server).is_ok());
@@ -67,19 +78,38 @@ impl Db {
 
     /// The same kind of database, on a server that this test may stop.
     pub fn on_its_own_server(&self) -> Db {
-        let (mut db, port) = (Db::new(self.engine), free_port());
+        self.on_a_server_with("")
+    }
+
+    pub fn on_a_server_with(&self, options: &str) -> Db {
+        let mut db = Db::new(self.engine);
+        db.kind = self.kind;
+        db.started(options)
+    }
+
+    pub fn alone(engine: Engine) -> Db {
+        if engine == Engine::Sqlite { Db::sqlite() } else { Db::new(engine).started("") }
+    }
+
+    fn started(self, options: &str) -> Db {
+        let (mut db, port) = (self, free_port());
         db.server = Some((None, port));
+        db.options = options.split_whitespace().map(Into::into).collect();
         db.start();
-        let user = self.pick(["", "postgres://postgres", "mysql://root"]);
+        let user = db.pick(["", "postgres://postgres", "mysql://root"]);
         db.created_on(&format!("{user}@127.0.0.1:{port}"))
     }
 
     pub fn start(&mut self) {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/start-server"));
-        command.arg(self.pick(["", "postgres", "mariadb"])).arg(self.directory.path());
+        command.arg(self.kind).arg(self.directory.path());
         let (process, port) = self.server.as_mut().unwrap();
         *process = Some(Process::spawn(
-            command.arg(port.to_string()).stdout(Stdio::null()).stderr(Stdio::null()),
+            command
+                .arg(port.to_string())
+                .args(&self.options)
+                .stdout(Stdio::null())
+                .stderr(Stdio::null()),
         ));
     }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 
-use super::{Client, Db, Process};
+use super::{Client, Db, Process, eventually};
 
 pub struct Forebay {
     pub process: Process,
@@ -19,19 +19,25 @@ fn config_file(db: &Db, settings: &str) -> PathBuf {
     // Long, so that a busy machine fails no test.
     let database = "[database]\nurl = \"$URL\"\ntimeout = \"30s\"\n";
     let head = if settings.contains("[database]") { "" } else { database };
+    let mut text = format!("listen = \"127.0.0.1:0\"\n{head}{settings}").replace("$URL", &db.url);
+    // A feed evicts at times of its own, so a test must ask for one.
+    if !text.contains("changes =") {
+        text = text.replacen("[database]\n", "[database]\nchanges = 'off'\n", 1);
+    }
     let path = db.directory.path().join(format!("{:x}.toml", fastrand::u64(..)));
-    std::fs::write(
-        &path,
-        format!("listen = \"127.0.0.1:0\"\n{head}{settings}").replace("$URL", &db.url),
-    )
-    .unwrap();
+    std::fs::write(&path, text).unwrap();
     path
 }
 
 /// What `forebay check` prints: its report, or its error.
 pub fn check(db: &Db, settings: &str) -> Result<String, String> {
+    subcommand("check", db, settings)
+}
+
+pub fn subcommand(words: &str, db: &Db, settings: &str) -> Result<String, String> {
     let output = Forebay::command()
-        .args(["check", "--config"])
+        .args(words.split(' '))
+        .arg("--config")
         .arg(config_file(db, settings))
         .output()
         .unwrap();
@@ -49,6 +55,39 @@ impl Forebay {
         Forebay::spawn(
             Forebay::command().args(["serve", "--config"]).arg(config_file(db, settings)),
         )
+    }
+
+    /// Runs `setup --apply`, and serves once the feed is streaming.
+    pub fn following(db: &Db, settings: &str) -> Forebay {
+        subcommand("setup --apply", db, settings).unwrap();
+        let forebay = Forebay::serve(db, settings);
+        forebay.wait_for_feed("streaming");
+        forebay
+    }
+
+    #[track_caller]
+    pub fn wait_for_feed(&self, state: &str) {
+        let mut client = self.client();
+        eventually(state, || {
+            let info = client.call("INFO forebay");
+            info.contains(&format!("changes:{state}"))
+                && (state != "streaming" || info.contains("open_fences:0"))
+        });
+    }
+
+    pub fn peak_memory_bytes(&self) -> usize {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id())).unwrap();
+        status
+            .split("VmHWM:")
+            .nth(1)
+            .unwrap()
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+            << 10
     }
 
     pub fn spawn(command: &mut Command) -> Forebay {

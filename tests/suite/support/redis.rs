@@ -94,6 +94,11 @@ impl Certificates {
         Certificates(directory)
     }
 
+    /// Under root the databases run as `nobody`, and PostgreSQL wants the key to be its own.
+    pub fn give_to_a_server(&self) {
+        _ = Command::new("chown").args(["-R", "nobody"]).arg(self.0.path()).output();
+    }
+
     /// Replaces `$CERTS` with their directory.
     pub fn fill(&self, text: &str) -> String {
         text.replace("$CERTS", self.0.path().to_str().unwrap())

@@ -16,6 +16,7 @@ pub struct Relay {
 struct Shared {
     state: Mutex<State>,
     released: Condvar,
+    sockets: Mutex<Vec<TcpStream>>,
 }
 
 #[derive(Default)]
@@ -23,6 +24,8 @@ struct State {
     /// A connection stalls at a packet that holds this.
     trigger: Option<&'static str>,
     stalled: usize,
+    /// Nothing passes in either direction, and nothing is closed.
+    is_silent: bool,
 }
 
 impl Relay {
@@ -41,9 +44,10 @@ impl Relay {
                 let Ok(server) = TcpStream::connect(&server) else { continue };
                 let (client_copy, server_copy) =
                     (client.try_clone().unwrap(), server.try_clone().unwrap());
-                let shared = shared.clone();
-                spawn(move || forward(client, server, Some(&shared)));
-                spawn(move || forward(server_copy, client_copy, None));
+                shared.sockets.lock().unwrap().push(client.try_clone().unwrap());
+                let (shared, shared_copy) = (shared.clone(), shared.clone());
+                spawn(move || forward(client, server, &shared, true));
+                spawn(move || forward(server_copy, client_copy, &shared_copy, false));
             }
         });
         relay
@@ -52,6 +56,20 @@ impl Relay {
     /// The empty text stalls everything.
     pub fn stall_at(&self, text: &'static str) {
         self.shared.state.lock().unwrap().trigger = Some(text);
+    }
+
+    pub fn fall_silent(&self) {
+        self.shared.state.lock().unwrap().is_silent = true;
+    }
+
+    /// Closes the connections that there are.
+    pub fn cut(&self) {
+        self.shared
+            .sockets
+            .lock()
+            .unwrap()
+            .drain(..)
+            .for_each(|socket| _ = socket.shutdown(Shutdown::Both));
     }
 
     pub fn wait_for_stall(&self) {
@@ -64,11 +82,12 @@ impl Relay {
     }
 }
 
-fn forward(mut from: TcpStream, mut to: TcpStream, gate: Option<&Shared>) {
+fn forward(mut from: TcpStream, mut to: TcpStream, gate: &Shared, is_to_server: bool) {
     let mut buffer = vec![0; 1 << 16];
     _ = to.set_nodelay(true);
     while let Ok(length @ 1..) = from.read(&mut buffer) {
-        if let Some(gate) = gate {
+        drop(gate.released.wait_while(gate.state.lock().unwrap(), |state| state.is_silent));
+        if is_to_server {
             let text = String::from_utf8_lossy(&buffer[..length]);
             let holds = |state: &mut State| {
                 state
