@@ -68,7 +68,7 @@ pub fn main() -> ExitCode {
         Command::Serve { config } => read(&config).and_then(|source| serve(&source, |_| {})),
         Command::Check { config } => read(&config).and_then(|source| check::run(&source)),
         Command::Setup { config, apply } => {
-            read(&config).and_then(|source| setup::run(&source, apply))
+            read(&config).and_then(|source| setup::run(&source, apply, print))
         }
     };
     outcome.map_or_else(

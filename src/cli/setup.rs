@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Failure, failed, parse, print, runtime};
+use super::{Failure, failed, parse, runtime};
 use crate::clock::Clock;
 use crate::config::Source;
 use crate::feed::{Feed, Need};
 use crate::sql::{Database, Dialect, Fault};
 
-pub fn run(source: &Source, applies: bool) -> Result<(), Failure> {
+pub fn run(source: &Source, applies: bool, print: fn(&str)) -> Result<(), Failure> {
     let config = parse(source)?;
     runtime(1)?.block_on(async {
         let database = Database::open(&config, Clock::start(), Default::default()).await;

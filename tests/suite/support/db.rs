@@ -87,6 +87,7 @@ impl Db {
         db.started(options)
     }
 
+    #[allow(dead_code, reason = "the benchmarks use it")]
     pub fn alone(engine: Engine) -> Db {
         if engine == Engine::Sqlite { Db::sqlite() } else { Db::new(engine).started("") }
     }
