@@ -26,7 +26,7 @@ use crate::upstream::Upstream;
 const MAX_WAITING_BYTES: usize = 32 << 20;
 const KEY_OVERHEAD_BYTES: usize = 64;
 const KEYS_AT_ONCE: usize = 1000;
-const RETRY_PERIOD: Duration = Duration::from_millis(20);
+const RETRY_PAUSE: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(500)];
 
 pub struct Asides {
     router: Arc<Router>,
@@ -64,20 +64,20 @@ struct Waiting {
 }
 
 impl Duty {
-    /// `due` is for a second delete. Returns false if there is no room.
-    fn add(&self, key: &[u8], due: Option<Instant>) -> bool {
+    fn has_room(&self) -> bool {
+        self.waiting.lock().bytes <= MAX_WAITING_BYTES
+    }
+
+    /// `due` is for a second delete.
+    fn add(&self, key: &[u8], due: Option<Instant>) {
         let mut waiting = self.waiting.lock();
-        if waiting.bytes > MAX_WAITING_BYTES && !key.is_empty() {
-            return false;
-        }
         match due {
             Some(due) => waiting.second.push_back((due, key.into())),
             None if waiting.first.insert(key.into()) => waiting.requests += 1,
-            None => return true,
+            None => return,
         }
         waiting.bytes += key.len() + KEY_OVERHEAD_BYTES;
         self.added.notify_one();
-        true
     }
 
     /// Waits for work: the keys, how many of them get their first delete, and the last request.
@@ -131,29 +131,31 @@ impl Asides {
 
     pub(super) fn changed(&self, scope: &Scope) {
         match scope {
-            Scope::Key(key) if self.is_spared(&key.text) => {}
+            // A row's value can spell a key that is someone else's.
+            Scope::Key(key) if !self.owns(self.router.route(scope.route()), &key.text) => {}
             Scope::Key(key) => self.add(scope.route(), &key.text, None),
-            _ => _ = self.duties[&scope.route()].sweeps.add(&[], None),
+            _ => self.duties[&scope.route()].sweeps.add(&[], None),
         }
     }
 
     /// A client has deleted `key` itself, or is about to.
     pub fn delete_again(&self, db: usize, key: &[u8]) {
-        if let Some(route) = self.router.aside(db, key).filter(|_| !self.is_spared(key)) {
+        if let Some(route) = self.router.aside(db, key).filter(|_| !self.is_hidden(key)) {
             self.add(route.id, key, route.settle.map(|settle| Instant::now() + settle));
         }
     }
 
     fn add(&self, route: RouteId, key: &[u8], due: Option<Instant>) {
         let Duties { keys, sweeps } = &self.duties[&route];
-        if !keys.add(key, due) {
-            sweeps.add(&[], None);
-        }
+        if keys.has_room() { keys.add(key, due) } else { sweeps.add(&[], None) }
     }
 
-    fn is_spared(&self, key: &[u8]) -> bool {
-        self.router.is_listed_as_plain(key)
-            || self.upstream.as_ref().is_some_and(|upstream| key.starts_with(&upstream.prefix))
+    fn owns(&self, route: &Route, key: &[u8]) -> bool {
+        !self.is_hidden(key) && self.router.aside(route.db, key).is_some_and(|it| it.id == route.id)
+    }
+
+    fn is_hidden(&self, key: &[u8]) -> bool {
+        self.upstream.as_ref().is_some_and(|upstream| key.starts_with(&upstream.prefix))
     }
 
     /// Waits for the first deletes that have been asked for so far.
@@ -176,49 +178,57 @@ impl Asides {
         join_all(duties.collect::<Vec<_>>()).await;
     }
 
+    /// What fails goes back in line, so that a shard that is down holds up no other.
     async fn carry_out(&self, route: &Route, duty: &Duty, sweeps: bool) {
         loop {
-            let (keys, firsts, requests) = duty.next().await;
-            while let Err(error) =
-                if sweeps { self.sweep(route).await } else { self.delete(route, &keys).await }
-            {
-                if self.log.allows() {
-                    tracing::warn!(route = route.name(), %error, "cannot delete changed keys yet");
-                }
-                sleep(RETRY_PERIOD).await;
-            }
+            let ((keys, firsts, requests), began) = (duty.next().await, Instant::now());
+            let outcomes = match sweeps {
+                true => vec![self.sweep(route).await; keys.len()],
+                false => self.delete(route, &keys).await,
+            };
             let due = route.settle.map(|settle| Instant::now() + settle);
-            for key in keys[..firsts].iter().filter(|_| self.has_clients.load(Relaxed)) {
-                if sweeps { _ = duty.add(key, due) } else { self.add(route.id, key, due) }
+            for (index, (key, outcome)) in keys.iter().zip(&outcomes).enumerate() {
+                match outcome {
+                    Err(_) => duty.add(key, None),
+                    Ok(()) if index >= firsts || !self.has_clients.load(Relaxed) => {}
+                    Ok(()) if sweeps => duty.add(key, due),
+                    Ok(()) => self.add(route.id, key, due),
+                }
             }
-            duty.confirmed.send_replace(requests);
+            let Some(error) = outcomes.into_iter().find_map(Result::err) else {
+                duty.confirmed.send_replace(requests);
+                continue;
+            };
+            if self.log.allows() {
+                tracing::warn!(route = route.name(), %error, "cannot delete changed keys yet");
+            }
+            sleep(began.elapsed().clamp(RETRY_PAUSE[0], RETRY_PAUSE[1])).await;
         }
     }
 
-    async fn delete(&self, route: &Route, keys: &[KeyText]) -> Result<()> {
+    /// Returns each key's outcome.
+    async fn delete(&self, route: &Route, keys: &[KeyText]) -> Vec<Result<()>> {
+        let mut outcomes = Vec::new();
         for keys in keys.chunks(KEYS_AT_ONCE) {
             if let Some(upstream) = &self.upstream {
-                upstream.unlink(route.db, keys).await?;
+                outcomes.extend(upstream.unlink(route.db, keys).await);
             } else {
                 let now = self.clock.now();
-                keys.iter().for_each(|key| _ = self.plain.take(route.db, key, now));
+                outcomes.extend(keys.iter().map(|key| Ok(_ = self.plain.take(route.db, key, now))));
                 tokio::task::yield_now().await;
             }
         }
-        Ok(())
+        outcomes
     }
 
     async fn sweep(&self, route: &Route) -> Result<()> {
-        let is_own = |key: &[u8]| {
-            !self.is_spared(key)
-                && self.router.aside(route.db, key).is_some_and(|it| it.id == route.id)
-        };
+        let is_own = |key: &[u8]| self.owns(route, key);
         if let Some(upstream) = &self.upstream {
-            let pattern = glob::starting_with(route.pattern.prefix());
-            for node in upstream.masters() {
-                upstream.unlink_matching(&node, route.db, Some(&pattern), is_own).await?;
-            }
-            return Ok(());
+            let (pattern, nodes) =
+                (glob::starting_with(route.pattern.prefix()), upstream.masters());
+            let sweep = |node| upstream.unlink_matching(node, route.db, Some(&pattern), is_own);
+            let sweeps: Vec<_> = nodes.iter().map(|node| sweep(node)).collect();
+            return join_all(sweeps).await.into_iter().collect();
         }
         let mut cursor = Some(0);
         while let Some(at) = cursor {
@@ -226,7 +236,7 @@ impl Asides {
             let gather =
                 |key: &[u8], _: crate::value::Found| keys.extend(is_own(key).then(|| key.into()));
             let next = self.plain.scan(route.db, at, KEYS_AT_ONCE, self.clock.now(), gather);
-            self.delete(route, &keys).await?;
+            self.delete(route, &keys).await;
             cursor = Some(next).filter(|&next| next != 0);
             tokio::task::coop::consume_budget().await;
         }

@@ -160,7 +160,7 @@ impl Turn<'_> {
             })));
             return self.finish_compound();
         }
-        let author = tracking::author();
+        let author = tracking::author().filter(|_| !is_transaction);
         let work = async move {
             let (held, _) = await_loads(cache.clone(), held, deadline).await?;
             let mut results = Results { values: held.into_iter().collect(), ..Results::default() };
@@ -245,7 +245,7 @@ impl Turn<'_> {
                 .map(drop);
         }
         let keyspace = &self.service.plain;
-        keyspace.exclusively(|| {
+        let finish = || {
             let has_changed =
                 matches!(results, Ok(None)) || self.session.watches.has_changed(keyspace, self.now);
             self.end_watches(has_changed);
@@ -261,7 +261,9 @@ impl Turn<'_> {
             }
             self.is_in_transaction = false;
             Ok(())
-        })
+        };
+        // Its reads were all noted before its writes, which NOLOOP would make forget them unsaid.
+        keyspace.exclusively(|| tracking::authored_by(None, finish))
     }
 
     fn finish_job(&mut self, Job { args, db, plan, .. }: Job, results: &mut Results) -> Outcome {
@@ -329,7 +331,11 @@ impl Turn<'_> {
             Part::Plain(_) if let Some(reply) = results.replies.pop_front() => {
                 Ok(Answer::Integer(Raw(&reply).ok()?.integer()))
             }
-            Part::Read(_, Some(ref op)) => self.value_of(db, key, &part, results)?.shorten_life(op),
+            Part::Read(place, Some(ref op)) => {
+                let answer = self.value_of(db, key, &part, results)?.shorten_life(op);
+                self.service.cache.tracking.routed_changed(&Key { place, text: key.into() }, None);
+                answer
+            }
             part => self.apply_here(db, key, &part),
         }
     }

@@ -102,6 +102,11 @@ impl<'a> Turn<'a> {
         if self.session.compound.is_some() {
             return self.finish_compound();
         }
+        // Here, or a pipeline of compound commands would hold them back for as long as it lasts.
+        if self.session.client.mailbox.has_mail() {
+            self.close_batch();
+            self.session.deliver_notices();
+        }
         if self.session.subscriptions.as_ref().is_some_and(|it| it.is_changing) {
             return Err(Halt::Wait);
         }

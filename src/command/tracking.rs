@@ -34,6 +34,13 @@ impl Session {
         self.tracking.as_ref().filter(|mode| mode.skips_own).map(|_| self.client.id)
     }
 
+    /// A transaction's reads are noted before any of its commands runs.
+    pub(super) fn foresee_caching_choice(&mut self, args: Args) {
+        if let Some(mode) = self.tracking.as_mut().filter(|mode| mode.choice == Some(true)) {
+            mode.has_chosen |= args.is(0, "client") && args.is(1, "caching");
+        }
+    }
+
     pub(super) fn end_caching_choice(&mut self) {
         if let Some(mode) = self.tracking.as_mut().filter(|_| self.queue.is_none()) {
             mode.has_chosen = false;

@@ -15,6 +15,7 @@ use crate::plain::Keyspace;
 use crate::resp::Args;
 use crate::route::Routed;
 use crate::sql::Step;
+use crate::tracking::authored_by;
 use crate::upstream::{Own, Request, Via};
 use crate::value::Packed;
 
@@ -148,7 +149,7 @@ impl Turn<'_> {
     /// `has_changed`: the cache may be what is out of date, and a retry would fail the same way.
     pub fn end_watches(&mut self, has_changed: bool) {
         for (key, _) in self.session.watches.routed.iter().filter(|_| has_changed) {
-            self.service.cache.evict(key.place, &key.text, self.now);
+            authored_by(None, || self.service.cache.evict(key.place, &key.text, self.now));
         }
         self.session.watches.clear(&self.service.plain);
     }

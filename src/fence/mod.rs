@@ -167,6 +167,10 @@ impl Fences {
         scopes
     }
 
+    pub fn raised_by(&self, owner: Owner) -> Vec<Scope> {
+        self.raised.get(&owner).map(|scopes| scopes.clone()).unwrap_or_default()
+    }
+
     /// Drops what is cached and what is being loaded.
     pub fn evict(&self, scopes: &[Scope]) {
         let owner = self.new_owner();

@@ -176,7 +176,7 @@ impl Follower {
             .map_or("a table or column is gone".into(), |it| explain(it));
         if !lost.is_empty() {
             self.warn(format!(
-                "the change feed has lost {}, which are evicted at every heartbeat: {advice}",
+                "the change feed has lost {}, which are evicted again and again: {advice}",
                 names(&lost)
             ));
         } else if !uncovered.is_empty() {
@@ -193,8 +193,6 @@ impl Follower {
             tracing::info!("following changes");
             self.said.clear();
         }
-        // Emptying an aside route at every heartbeat would take a scan of all plain keys each time.
-        let all = uncovered.union(&lost).copied().collect();
-        Blind { lost: lost.into_iter().filter(|&id| !router.route(id).is_aside()).collect(), all }
+        Blind { all: uncovered.union(&lost).copied().collect(), lost: lost.into_iter().collect() }
     }
 }

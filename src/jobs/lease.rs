@@ -72,15 +72,14 @@ impl Lease {
     /// Finds out, before the lease ends, whether a silent feed means a database that is down.
     pub async fn bridge_outages(&self, feed: &Feed) {
         let (max_lag, clock) = (self.status.max_lag, self.cache.clock);
-        let (mut reached, mut is_down) = (Moment(0), false);
+        let (mut reached, mut is_down, mut before) = (Moment(0), false, 0);
         loop {
             sleep(self.beat() / 2).await;
             let heard = self.status.proven().map_or(Moment::NEVER, |proven| proven.max(reached));
             if clock.now() < heard.after(max_lag * 5 / 16) {
-                is_down = false;
+                (is_down, before) = (false, self.signs_of_life());
                 continue;
             }
-            let before = self.signs_of_life();
             let keep_serving = |is_down: bool| {
                 let is_down = is_down && self.signs_of_life() == before;
                 is_down.then(|| self.extend(clock.now().after(max_lag))).is_some()
@@ -95,7 +94,9 @@ impl Lease {
                 probed = within((max_lag / 2).max(SHORTEST_PROBE), feed.probe()) => probed,
                 never = meanwhile => never,
             };
-            is_down = keep_serving(probed.is_err());
+            // One that turns new connections away is up, and may serve those that it has.
+            is_down = keep_serving(probed.is_err_and(|fault| fault.ends_connection()));
+            before = self.signs_of_life();
             reached = if is_down { reached } else { clock.now() };
         }
     }

@@ -27,6 +27,8 @@ const VISIBILITY_POLL: [Duration; 2] = [Duration::from_millis(1), Duration::from
 /// A connection is taken for dead after `max_lag` of silence, or this if it is longer.
 const SHORTEST_SILENCE: Duration = Duration::from_secs(2);
 const REINSPECTION_PERIOD: Duration = Duration::from_secs(5);
+/// Emptying an aside route takes a scan of all plain keys, which is too much for every heartbeat.
+const LOST_ASIDE_PERIOD: Duration = Duration::from_secs(10);
 
 pub struct Pump {
     pub feed: Arc<Feed>,
@@ -36,6 +38,7 @@ pub struct Pump {
     /// They outlive a stream: no other can tell when their commits are visible, but its gap covers them.
     fenced: Vec<Fenced>,
     marks: VecDeque<Mark>,
+    next_aside_sweep: Instant,
 }
 
 /// The routes whose changes the log does not all bring.
@@ -52,6 +55,7 @@ struct Fenced {
     scopes: usize,
     since: Instant,
     changes_schema: bool,
+    is_announced: bool,
 }
 
 struct Mark {
@@ -68,7 +72,15 @@ fn whole(routes: impl IntoIterator<Item = RouteId>) -> Vec<Scope> {
 impl Pump {
     pub fn new(feed: Arc<Feed>, cache: Arc<Cache>, status: Arc<Status>) -> Pump {
         let lease = Arc::new(Lease::new(cache.clone(), status.clone()));
-        Pump { feed, cache, status, lease, fenced: Vec::new(), marks: VecDeque::new() }
+        Pump {
+            feed,
+            cache,
+            status,
+            lease,
+            fenced: Vec::new(),
+            marks: VecDeque::new(),
+            next_aside_sweep: Instant::now(),
+        }
     }
 
     /// Anything may have changed in `routes` before the new stream, up to these commits.
@@ -88,6 +100,7 @@ impl Pump {
             scopes: scopes.len() + 1,
             since: Instant::now(),
             changes_schema,
+            is_announced: false,
         });
     }
 
@@ -237,13 +250,30 @@ impl Pump {
             return false;
         };
         let requests: Vec<_> = self.marks.drain(..count).flat_map(|mark| mark.requests).collect();
-        let scopes =
-            whole(if requests.is_empty() { &blind.lost } else { &blind.all }.iter().copied());
-        self.cache.fences.evict(&scopes);
-        self.cache.announce(&scopes, |_| None);
+        self.evict_blind(blind, !requests.is_empty());
+        // A fence can outlast a commit that is visible, and it protects no cache that others keep.
+        for fenced in &mut self.fenced {
+            if !std::mem::replace(&mut fenced.is_announced, true) || !requests.is_empty() {
+                self.cache.announce(&self.cache.fences.raised_by(fenced.owner), |_| None);
+            }
+        }
         self.lease.prove(asked);
         requests.into_iter().for_each(|request| _ = request.send(()));
         true
+    }
+
+    fn evict_blind(&mut self, blind: &Blind, is_sync: bool) {
+        let sweeps = !blind.lost.is_empty() && Instant::now() >= self.next_aside_sweep;
+        if sweeps {
+            self.next_aside_sweep = Instant::now() + LOST_ASIDE_PERIOD;
+        }
+        let is_due = |route: &RouteId| sweeps || !self.cache.router.route(*route).is_aside();
+        let scopes = match is_sync {
+            true => whole(blind.all.iter().copied()),
+            false => whole(blind.lost.iter().copied().filter(is_due)),
+        };
+        self.cache.fences.evict(&scopes);
+        self.cache.announce(&scopes, |_| None);
     }
 
     /// Waits until there is something to do.

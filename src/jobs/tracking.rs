@@ -9,6 +9,7 @@ use futures_util::future::select_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::cache::Cache;
+use crate::key::Scope;
 use crate::resp::Raw;
 use crate::tracking::{Tracking, UPSTREAM_WAIT};
 use crate::upstream::{Event, Node, Request, Subscriber, Upstream};
@@ -23,9 +24,10 @@ pub async fn expire_tracked_keys(cache: Arc<Cache>) {
         sleep(EXPIRY_PERIOD).await;
         let now = cache.clock.now();
         cache.tracking.expire(now);
-        let stalled =
-            cache.router.routes().iter().filter(|it| !cache.fences.is_serving(it.id, now));
-        stalled.for_each(|route| cache.tracking.invalidate_route(route.id));
+        let routes = cache.router.routes().iter().filter(|it| !it.is_aside());
+        for stalled in routes.filter(|it| !cache.fences.is_serving(it.id, now)) {
+            cache.announce(&[Scope::Route(stalled.id)], |_| None);
+        }
     }
 }
 

@@ -13,7 +13,9 @@ pub struct PartType {
 }
 
 impl PartType {
-    pub const BYTES: PartType = PartType { kind: Kind::Binary { max_bytes: None }, narrowed: None };
+    pub fn bytes(declared: Option<Declared>) -> PartType {
+        PartType { kind: Kind::Binary { max_bytes: None }, narrowed: declared }
+    }
 
     /// `column` is the type that the placeholder is compared with, where that is known.
     pub fn new(column: Option<&Kind>, declared: Option<Declared>) -> Result<PartType, String> {

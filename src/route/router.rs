@@ -76,11 +76,12 @@ impl Router {
 
     /// The aside route that a plain key belongs to.
     pub fn aside(&self, db: usize, key: &[u8]) -> Option<&Route> {
-        self.find(db, key, &mut Captures::new()).filter(|route| route.is_aside())
+        let mut captures = Captures::new();
+        self.find(db, key, &mut captures).filter(|it| it.is_aside() && it.place(captures).is_ok())
     }
 
     #[inline(always)]
-    pub fn is_listed_as_plain(&self, key: &[u8]) -> bool {
+    fn is_listed_as_plain(&self, key: &[u8]) -> bool {
         self.plain.iter().any(|pattern| glob::matches(pattern.as_bytes(), key))
     }
 

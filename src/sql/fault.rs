@@ -83,6 +83,8 @@ impl Fault {
 
 const UNREACHABLE: &str = "the database cannot be reached";
 pub(super) const UNAVAILABLE: (FaultKind, &str) = (FaultKind::Connection, UNREACHABLE);
+pub(super) const TURNED_AWAY: (FaultKind, &str) =
+    (FaultKind::Statement, "the database refuses the login, or has too many connections");
 pub(super) const LOCKED: (FaultKind, &str) =
     (FaultKind::Locked, "another transaction holds a lock that is needed");
 pub(super) const REJECTED: (FaultKind, &str) =
@@ -96,7 +98,8 @@ pub(super) const OUTDATED: (FaultKind, &str) =
 /// The classes that PostgreSQL and MySQL share.
 pub(super) fn classify_sqlstate(code: &str) -> (FaultKind, &'static str) {
     match code.get(..2).unwrap_or_default() {
-        "08" | "28" | "3D" => UNAVAILABLE,
+        "08" | "3D" => UNAVAILABLE,
+        "28" => TURNED_AWAY,
         "40" => (FaultKind::Conflict, "the transaction kept conflicting with others"),
         "22" => MISFIT,
         "23" => (FaultKind::Data, "a constraint is violated"),

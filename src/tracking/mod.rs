@@ -20,7 +20,7 @@ use tokio::sync::{Notify, watch};
 
 pub use mailbox::{Mailbox, Notice};
 pub use table::Tracker;
-use table::{Group, Read, Table};
+use table::{Group, KeyFilter, Read, Table};
 
 use crate::clock::Moment;
 use crate::key::{Key, Place, RouteId};
@@ -68,6 +68,10 @@ impl Tracking {
         let mut table = self.table.lock();
         self.is_in_use.store(table.set_tracker(client, tracker) > 0, SeqCst);
         self.began.notify_one();
+    }
+
+    pub fn set_filter(&self, client: ClientId, may_see: KeyFilter) {
+        self.edit(|table| table.set_filter(client, may_see));
     }
 
     #[inline]

@@ -15,7 +15,7 @@ const READ_OVERHEAD_BYTES: usize = 256;
 /// A set of keys that can change together: a route's regular or irregular keys, or all plain ones.
 pub type Group = u32;
 
-type KeyFilter = Box<dyn Fn(&[u8]) -> bool + Send>;
+pub type KeyFilter = Box<dyn Fn(&[u8]) -> bool + Send>;
 
 pub struct Tracker {
     pub mailbox: Arc<Mailbox>,
@@ -41,6 +41,8 @@ pub struct Table {
     reads: BTreeMap<Read, Moment>,
     deadlines: BTreeSet<(Moment, Read)>,
     bytes: usize,
+    /// The read that was last forgotten to make room. It goes round, so that all have their turn.
+    hand: Option<Read>,
 }
 
 impl Tracker {
@@ -74,6 +76,12 @@ impl Table {
         self.trackers.len()
     }
 
+    pub fn set_filter(&mut self, client: ClientId, may_see: KeyFilter) {
+        if let Some(tracker) = self.trackers.get_mut(&client) {
+            tracker.may_see = may_see;
+        }
+    }
+
     pub fn tell(&self, client: ClientId, notice: Notice) {
         self.trackers.get(&client).inspect(|tracker| tracker.tell(notice));
     }
@@ -84,11 +92,16 @@ impl Table {
         }
         self.forget(&read);
         self.bytes += read.size();
+        self.make_room();
         self.deadlines.extend((deadline != Moment::NEVER).then(|| (deadline, read.clone())));
         self.reads.insert(read, deadline);
-        while self.bytes > MAX_BYTES
-            && let Some(read) = self.reads.keys().next().cloned()
-        {
+    }
+
+    fn make_room(&mut self) {
+        while self.bytes > MAX_BYTES {
+            let next = self.hand.as_ref().and_then(|hand| self.reads.range(hand..).next());
+            self.hand = next.or(self.reads.first_key_value()).map(|(read, _)| read.clone());
+            let Some(read) = self.hand.clone() else { return };
             self.invalidate(read);
         }
     }
@@ -163,5 +176,20 @@ impl Table {
     pub fn flush(&mut self) {
         (self.reads, self.deadlines, self.bytes) = Default::default();
         self.trackers.values().for_each(|tracker| tracker.tell(Notice::Everything));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_table_forgets_old_reads_of_any_group_before_new_ones() {
+        let (mut table, key) = (Table::default(), KeyText::from_elem(0, 1 << 20));
+        let read = |group, identity| Read { group, identity, client: 1, key: key.clone() };
+        (0..100).for_each(|identity| table.remember(read(1, identity), Moment::NEVER));
+        (0..20).for_each(|identity| table.remember(read(0, identity), Moment::NEVER));
+        assert_eq!(table.reads_of(0, 0..=Identity::MAX).len(), 20);
+        assert!(table.bytes <= MAX_BYTES);
     }
 }

@@ -30,16 +30,17 @@ impl Node {
 }
 
 impl Upstream {
-    pub async fn unlink(self: &Arc<Self>, db: usize, keys: &[impl AsRef<[u8]>]) -> Result<()> {
+    /// Returns each key's outcome.
+    pub async fn unlink(self: &Arc<Self>, db: usize, keys: &[impl AsRef<[u8]>]) -> Vec<Result<()>> {
         let mut request = Request::default();
         for key in keys.iter().map(AsRef::as_ref) {
             request.add(self.slot(key), [b"UNLINK", key]);
         }
         if request.is_empty() {
-            return Ok(());
+            return Vec::new();
         }
         let response = self.route(Via::Shared, Variant { db, ..Variant::default() }, request).await;
-        response.replies().try_for_each(|reply| reply.ok().map(drop))
+        response.replies().map(|reply| reply.ok().map(drop)).collect()
     }
 
     /// Deletes the keys on `node` that match `pattern` and that `picks` picks.
@@ -54,7 +55,7 @@ impl Upstream {
         while let Some(at) = cursor {
             let (next, mut keys) = node.scan(db, at, usize::MAX, [pattern, None]).await?;
             keys.retain(|key| picks(key));
-            self.unlink(db, &keys).await?;
+            self.unlink(db, &keys).await.into_iter().collect::<Result<()>>()?;
             cursor = Some(next).filter(|&next| next != 0);
         }
         Ok(())

@@ -4,9 +4,12 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
 use crate::feed::FOLLOWING;
-use crate::support::{Cluster, Db, Forebay, Process, Redis, eventually, free_port, server_address};
+use crate::support::{
+    Cluster, Db, Forebay, Process, Redis, Relay, eventually, free_port, server_address,
+};
 
-on_each_server!(changed_rows_delete_their_keys);
+on_server!(mariadb: changed_rows_delete_their_keys);
+on_server!(postgres: changed_rows_delete_their_keys, an_open_transaction_does_not_hold_up_a_gaps_deletes, a_route_that_loses_its_feed_is_emptied);
 
 fn members(db: &Db, settle: &str, redis: &str) -> String {
     db.run(
@@ -61,6 +64,7 @@ fn delete_keys(db: &Db, settings: &str) {
     };
     for (sql, keys) in [
         ("UPDATE members SET name = 'Eve' WHERE id = 1", "nil, 1, 1, 1"),
+        ("INSERT INTO members VALUES (3, 'ada:lock', 'Mal')", "1, 1, 1, 1"),
         ("UPDATE members SET username = 'a*a' WHERE id = 2", "1, nil, nil, 1"),
         (
             db.pick([
@@ -80,6 +84,62 @@ fn delete_keys(db: &Db, settings: &str) {
     client.expect(
         "HSET :1:member:cy a 1 => 1 \n EXPIRE :1:member:cy 900 => 1 \n DEL :1:member:cy => 1",
     );
+}
+
+fn an_open_transaction_does_not_hold_up_a_gaps_deletes(db: Db) {
+    let relay = Relay::to(&db.url);
+    let settings = format!("changes_url = '{}'{}", relay.url, members(&db, "1h", ""));
+    let (forebay, mut open) = (Forebay::following(&db, &settings), db.connect());
+    let mut client = forebay.client();
+    client.expect("FOREBAY.SYNC => OK \n SET :1:member:ada old => OK");
+    relay.stall_at("CREATE_REPLICATION_SLOT");
+    relay.cut();
+    relay.wait_for_stall();
+    db.run("UPDATE members SET name = 'Eve' WHERE id = 1");
+    relay.stall_at("START_REPLICATION");
+    relay.wait_for_stall();
+    // Brief, since it holds up the slots of other tests.
+    open.run("BEGIN; SELECT txid_current()");
+    relay.release();
+    client.expect("FOREBAY.SYNC => OK \n GET :1:member:ada => nil");
+    assert!(client.stat("open_fences") > 0);
+}
+
+fn a_route_that_loses_its_feed_is_emptied(db: Db) {
+    let forebay = Forebay::following(&db, &members(&db, "1h", ""));
+    let mut client = forebay.client();
+    db.run("ALTER PUBLICATION forebay DROP TABLE members");
+    eventually("it says so", || forebay.log().contains("has lost :1:member:{name}"));
+    client.expect("FOREBAY.SYNC => OK \n SET :1:member:ada old => OK");
+    eventually("it is gone", || client.call("GET :1:member:ada") == "nil");
+}
+
+#[test]
+fn a_declared_type_narrows_the_keys_that_are_deleted() {
+    let db = Db::sqlite();
+    let settings =
+        members(&db, "1h", "").replace("{name}", "{id:int}").replace("{username}", "{id}");
+    let forebay = Forebay::following(&db, &settings);
+    let mut client = forebay.client();
+    client.expect("FOREBAY.SYNC => OK \n MSET :1:member:1 old :1:member:count 2 => OK");
+    db.run("CREATE INDEX names ON members (name)");
+    client.expect("FOREBAY.SYNC => OK \n MGET :1:member:1 :1:member:count => [nil, 2]");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
+fn a_key_that_cannot_be_deleted_holds_up_no_other() {
+    let (db, redis) = (Db::sqlite(), Redis::start());
+    let forebay = Forebay::following(&db, &members(&db, "1h", &redis.settings()));
+    let (mut client, mut direct) = (forebay.client(), redis.client());
+    client.expect("FOREBAY.SYNC => OK \n MSET :1:member:ada old :1:member:bob old => OK");
+    direct.expect("ACL SETUSER default resetkeys ~*bob => OK");
+    db.run("UPDATE members SET name = 'Eve' WHERE id = 1");
+    eventually("a delete has failed", || forebay.log().contains("cannot delete"));
+    db.run("UPDATE members SET name = 'Rob' WHERE id = 2");
+    eventually("the other is gone", || direct.call("GET :1:member:bob") == "nil");
+    direct.expect("ACL SETUSER default allkeys => OK");
+    client.expect("FOREBAY.SYNC => OK \n GET :1:member:ada => nil");
 }
 
 #[test]

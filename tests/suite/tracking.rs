@@ -156,13 +156,49 @@ fn a_client_keeps_a_routed_key_no_longer_than_its_ttl() {
 }
 
 #[test]
+fn reads_in_a_transaction_are_tracked() {
+    let (forebay, _db) = Forebay::with_users("");
+    let mut other = forebay.client();
+    for key in ["plain", "name:1"] {
+        let mut client = tracker(forebay.client(), "NOLOOP");
+        client.pipeline(["MULTI", &format!("SET {key} 1"), &format!("GET {key}"), "EXEC"]);
+        other.expect(&format!("SET {key} 2 => OK"));
+        hears(&mut client, &format!("[{key}]"));
+    }
+    let mut client = tracker(forebay.client(), "OPTIN");
+    client.pipeline(["MULTI", "CLIENT CACHING YES", "GET a", "EXEC"]);
+    other.expect("SET a 1 => OK");
+    hears(&mut client, "[a]");
+    other.expect("MULTI => OK \n CLIENT TRACKING ON => !ERR not allowed inside a transaction");
+}
+
+#[test]
+fn a_pipeline_of_transactions_holds_back_no_invalidation() {
+    let (forebay, _db) = Forebay::with_users("");
+    let mut client = tracker(forebay.client(), "");
+    client.expect("GET seen:1 => Ada");
+    let replies = client.pipeline(["MULTI", "SET name:1 Eve", "EXEC"].repeat(3));
+    assert_eq!(replies[3], "[invalidate, [seen:1]]");
+}
+
+#[test]
+fn shortening_an_entrys_life_invalidates_it() {
+    let (forebay, _db) = Forebay::with_users("");
+    let mut client = tracker(forebay.client(), "");
+    client.expect("GET seen:1 => Ada");
+    forebay.client().expect("EXPIRE seen:1 200 => 1");
+    hears(&mut client, "[seen:1]");
+}
+
+#[test]
 fn a_user_hears_only_of_its_own_keys() {
     let (forebay, _db) = Forebay::with_users(
         "password = 'p'\n[[user]]\nname = 'u'\npassword = 'p'\nkeys = ['mine:*']",
     );
     let mut client = forebay.client();
-    client.expect("AUTH u p => OK");
+    client.expect("AUTH p => OK");
     let mut client = tracker(client, "BCAST");
+    client.expect("AUTH u p => OK");
     forebay
         .client()
         .expect("AUTH p => OK \n SET secret 1 => OK \n SET name:1 Eve => OK \n SET mine:1 1 => OK");
@@ -200,9 +236,11 @@ fn a_stalled_feed_invalidates_its_routes(db: Db) {
     let forebay = Forebay::following(&db, &db.users("").replace("timeout = '30s'", &feed));
     let mut client = tracker(forebay.client(), "");
     client.expect("GET seen:1 => Ada");
+    let mut listener = tracker(forebay.client(), "BCAST PREFIX seen:");
     relay.fall_silent();
     db.run("UPDATE users SET name = 'Eve' WHERE id = 1");
     hears(&mut client, "[seen:1]");
+    hears(&mut listener, "nil");
 }
 
 #[test]

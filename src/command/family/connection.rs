@@ -78,8 +78,9 @@ fn reset(turn: &mut Turn, _: Args) -> Outcome {
 fn log_in(turn: &mut Turn, name: &[u8], password: &[u8]) -> Result<()> {
     let user = turn.service.users.log_in(name, password)?;
     turn.session.client.profile.lock().user.clone_from(&user.name);
-    turn.session.user = Some(user);
-    Ok(())
+    turn.session.user = Some(user.clone());
+    let may_see = Box::new(move |key: &[u8]| user.may_see(key));
+    Ok(turn.service.cache.tracking.set_filter(turn.session.client.id, may_see))
 }
 
 fn auth(turn: &mut Turn, args: Args) -> Outcome {

@@ -141,6 +141,7 @@ impl Turn<'_> {
         let (is_refused, confined) = match verb {
             Verb::Own(command) => (
                 matches!(command.name, "hello" | "forebay.sync")
+                    || args.is(0, "client") && args.is(1, "tracking")
                     || command.asks_upstream && self.service.upstream.is_some(),
                 None,
             ),
@@ -166,6 +167,7 @@ impl Turn<'_> {
         let plan = |(db, args): &(usize, OwnedArgs)| {
             let args = args.view();
             let command = table::find(args, self.service.upstream.is_some());
+            self.session.foresee_caching_choice(args);
             self.observe(self.admit(command, args)?, args, *db, false);
             self.job(command, args, *db)
         };

@@ -13,21 +13,10 @@ const INDIRECT: &str = "
     UNION SELECT table_name FROM information_schema.tables WHERE table_schema = ? AND table_type = 'VIEW'
     UNION SELECT routine_name FROM information_schema.routines WHERE routine_schema = ?";
 
-const INERT: &[&str] = &[
-    "begin",
-    "commit",
-    "rollback",
-    "savepoint",
-    "release",
-    "xa",
-    "grant",
-    "revoke",
-    "flush",
-    "analyze",
-    "",
-];
+const INERT: &[&str] =
+    &["begin", "commit", "rollback", "savepoint", "release", "xa", "grant", "revoke", "flush", ""];
 const CHANGING_ROWS: &[&str] =
-    &["insert", "update", "delete", "replace", "load", "select", "do", "with", "call"];
+    &["insert", "update", "delete", "replace", "load", "select", "do", "with", "call", "analyze"];
 
 pub struct Names {
     survey: Arc<Survey>,
@@ -75,7 +64,9 @@ impl Names {
         for schema in &schemas {
             indirect.extend(texts::<1>(link, INDIRECT, &[schema.as_str(); 3]).await?.concat());
         }
-        let sees_all = schemas.iter().all(|schema| grants.has(&["TRIGGER"], Some(schema)));
+        let sees =
+            |schema: &str| ["TRIGGER", "EXECUTE"].iter().all(|it| grants.has(&[it], Some(schema)));
+        let sees_all = schemas.iter().all(|schema| sees(schema));
         Ok(Names { survey: survey.clone(), schemas, indirect: sees_all.then_some(indirect) })
     }
 
@@ -96,7 +87,11 @@ impl Names {
         if (verb, object) == ("xa", "commit") {
             return changes.add_everything(commit, &self.survey);
         }
-        let words = Words(if INERT.contains(&verb) { return } else { words(&text).collect() });
+        // MariaDB's ANALYZE UPDATE does update.
+        if INERT.contains(&verb) || verb == "analyze" && object.starts_with("table") {
+            return;
+        }
+        let words = Words(words(&text).collect());
         let is_near =
             |schema: &String| schema.eq_ignore_ascii_case(current) || words.mention(schema);
         if !self.schemas.iter().any(is_near) {
@@ -105,11 +100,9 @@ impl Names {
         let is_named = |table: &Table| is_near(&table.schema) && words.mention(&table.name);
         let named = self.survey.tables.iter().filter(|watched| is_named(&watched.table));
         if CHANGING_ROWS.contains(&verb) {
-            if self
-                .indirect
-                .as_ref()
-                .is_none_or(|names| names.iter().any(|name| words.mention(name)))
-            {
+            let is_indirect = |names: &Vec<String>| names.iter().any(|name| words.mention(name));
+            // A query is logged only if a function in it writes.
+            if matches!(verb, "select" | "do") || self.indirect.as_ref().is_none_or(is_indirect) {
                 changes.add_everything(commit, &self.survey);
             } else if !(skips_own && original.starts_with(&*OWN_STATEMENT_MARK)) {
                 named.for_each(|watched| changes.add_table(commit, watched));

@@ -32,8 +32,8 @@ const PUBLISHED: &str = "
     SELECT format('%I.%I', schemaname, tablename) FROM pg_publication_tables t
     WHERE pubname = 'forebay' AND to_jsonb(t)->>'rowfilter' IS NULL";
 
-/// The root comes first. A column list in any publication, or a generated column that is not
-/// published, must cover the identity, or updates fail.
+/// The root comes first. Updates fail if the identity has a column that a column list in any
+/// publication leaves out, or from version 18 a generated one.
 const FAMILY: &str = "
     WITH RECURSIVE tree(oid) AS (
         SELECT $1::text::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = oid)
@@ -44,9 +44,9 @@ const FAMILY: &str = "
          WHERE indrelid = c.oid AND indimmediate AND indisvalid
             AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)::text,
         (NOT EXISTS (SELECT FROM pg_publication_rel r WHERE prrelid IN (SELECT oid FROM tree)
-                AND to_jsonb(r)->>'prattrs' IS NOT NULL)
-            AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> ''
-                AND current_setting('server_version_num')::int >= 180000))::text
+                AND to_jsonb(r)->>'prattrs' IS NOT NULL))::text,
+        (SELECT json_agg(attname) FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> ''
+            AND NOT attisdropped AND current_setting('server_version_num')::int >= 180000)::text
     FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
     ORDER BY c.oid <> $1::text::oid, 2";
 
@@ -75,6 +75,7 @@ struct Member {
     is_partitioned: bool,
     /// An ordinary, logged table.
     is_loggable: bool,
+    has_generated_identity: bool,
     is_full: bool,
     may_be_full: bool,
     /// It has a primary key that can serve as one.
@@ -136,10 +137,9 @@ pub async fn obstacles(feed: &Feed, link: &mut dyn Link) -> Result<Vec<Need>, Fa
             [format!("CREATE PUBLICATION {NAME}")],
         )),
         Some([is_whole]) if is_whole != "true" => {
-            let options =
-                "publish = 'insert, update, delete, truncate', publish_via_partition_root = false";
-            let alter = format!("ALTER PUBLICATION {NAME} SET ({options})");
-            needs.push(Need::new("the publication `forebay` leaves changes out", [alter]));
+            // Widening it would break the updates of any table in it that has no identity.
+            let need = Need::new("the publication `forebay` leaves changes out", []);
+            needs.push(need.by_hand("drop it, and run `forebay setup` again"));
         }
         Some(_) => {}
     }
@@ -169,21 +169,28 @@ pub async fn inspect(link: &mut dyn Link, survey: &Survey) -> Result<(Coverage, 
 }
 
 impl Member {
-    fn new([oid, sql_name, kind, setting, identity, may_be_full]: [String; 6]) -> Member {
+    fn new(
+        [oid, sql_name, kind, setting, identity, is_unlisted, generated]: [String; 7],
+    ) -> Member {
+        let [identity, generated]: [Vec<String>; 2] =
+            [identity, generated].map(|names| serde_json::from_str(&names).unwrap_or_default());
         Member {
+            has_generated_identity: generated
+                .iter()
+                .any(|it| setting == "f" || identity.contains(it)),
             oid: oid.parse().unwrap_or_default(),
             sql_name,
             is_partitioned: kind.starts_with('p'),
             is_loggable: kind == "rp",
             passes_identity_on: setting == "d" && !identity.is_empty(),
             is_full: setting == "f",
-            may_be_full: may_be_full == "true",
-            identity: serde_json::from_str(&identity).unwrap_or_default(),
+            may_be_full: is_unlisted == "true" && generated.is_empty(),
+            identity,
         }
     }
 
     fn has_identity(&self) -> bool {
-        self.is_full || !self.identity.is_empty()
+        !self.has_generated_identity && (self.is_full || !self.identity.is_empty())
     }
 
     /// Whether an update or a delete tells the old value of each column that keys are made of.
@@ -197,10 +204,9 @@ impl Member {
 
 fn cover(watched: &Watched, members: &[Member], published: &HashSet<String>) -> Cover {
     let mut leaves = members.iter().filter(|member| !member.is_partitioned);
+    let is_logged = |it: &Member| it.is_loggable && published.contains(&it.sql_name);
     match () {
-        () if members.is_empty() || !leaves.clone().all(|it| published.contains(&it.sql_name)) => {
-            Cover::Nothing
-        }
+        () if members.is_empty() || !leaves.clone().all(is_logged) => Cover::Nothing,
         () if watched.columns.iter().any(|column| column.generated) => Cover::Routes,
         () if leaves.all(|it| it.tells_old_keys(watched)) => Cover::Keys,
         () => Cover::Routes,

@@ -34,6 +34,16 @@ async fn value(link: &mut dyn Link, sql: &str) -> Result<String, Fault> {
     Ok(texts::<1>(link, sql, &[]).await?.concat().concat())
 }
 
+/// The id of the latest row that the triggers have logged, whether or not it is still there.
+async fn last_logged(link: &mut dyn Link) -> Result<i64, Fault> {
+    let sql = format!(
+        "SELECT max(ifnull((SELECT max(id) FROM {0}), 0), \
+         ifnull((SELECT seq FROM sqlite_sequence WHERE name = '{0}'), 0))",
+        triggers::TABLE
+    );
+    Ok(value(link, &sql).await?.parse().unwrap_or_default())
+}
+
 impl Versions {
     pub async fn connect(feed: Arc<Feed>) -> Result<Versions, Fault> {
         let link = Some(feed.endpoint().connect().await?);
@@ -69,7 +79,11 @@ impl Versions {
         else {
             return Ok(true);
         };
-        let (after, mut count) = (vec![Param::Int(*last_row)], 0);
+        let end = last_logged(&mut *watcher.link).await?;
+        if end == *last_row {
+            return Ok(true);
+        }
+        let (range, mut count) = (vec![Param::Int(*last_row), Param::Int(end)], 0);
         let mut each = |row: Vec<Cell>| {
             let id = row[0].text().and_then(|id| id.parse().ok()).unwrap_or_default();
             // The table keeps only its latest rows.
@@ -80,10 +94,14 @@ impl Versions {
             (count, changes.messages) = (count + 1, changes.messages + 1);
         };
         let sql = format!(
-            "SELECT * FROM {} WHERE id > ?1 ORDER BY id LIMIT {ROWS_AT_ONCE}",
+            "SELECT * FROM {} WHERE id > ?1 AND id <= ?2 ORDER BY id LIMIT {ROWS_AT_ONCE}",
             triggers::TABLE
         );
-        watcher.link.query(sql.into(), after, &mut each).await?;
+        watcher.link.query(sql.into(), range, &mut each).await?;
+        // Someone has emptied it.
+        if count < ROWS_AT_ONCE && std::mem::replace(last_row, end) != end {
+            changes.add_everything(&Commit::Visible, &survey);
+        }
         Ok(count < ROWS_AT_ONCE)
     }
 }
@@ -115,9 +133,7 @@ impl Log for Versions {
         let mut link = self.feed.endpoint().connect().await?;
         let coverage = triggers::inspect(&mut *link, survey).await?;
         if self.last_row.is_none() && coverage.tables.contains(&Cover::Keys) {
-            let last =
-                value(&mut *link, &format!("SELECT max(id) FROM {}", triggers::TABLE)).await?;
-            self.last_row = Some(last.parse().unwrap_or_default());
+            self.last_row = Some(last_logged(&mut *link).await?);
         }
         link.close().await;
         self.survey = Some((survey.clone(), coverage.tables.clone()));

@@ -33,7 +33,9 @@ fn log_table() -> Objects {
     vec![
         (
             TABLE.into(),
-            format!("CREATE TABLE {TABLE} (id INTEGER PRIMARY KEY, name, is_keyed{values})"),
+            format!(
+                "CREATE TABLE {TABLE} (id INTEGER PRIMARY KEY AUTOINCREMENT, name, is_keyed{values})"
+            ),
         ),
         (format!("{TABLE}_trim"), trim),
     ]

@@ -164,6 +164,7 @@ fn classify(error: &dyn DatabaseError) -> (FaultKind, &'static str) {
         1020 | 1615 => (FaultKind::Conflict, fault::REJECTED.1),
         1265 | 1366 | 3988 => fault::MISFIT,
         1021 | 1114 | 1290 | 1836 => fault::READ_ONLY,
+        1040 | 1129 | 1203 | 1226 => fault::TURNED_AWAY,
         1153 => (FaultKind::Connection, "the value is over the database's max_allowed_packet"),
         // Killed, shutting down, or failed during COMMIT.
         1053 | 1180 | 1317 | 1927 | 4031 => fault::UNAVAILABLE,

@@ -137,7 +137,7 @@ pub async fn plan(catalog: &mut Catalog, config: &Config) -> Result<(Router, Vec
 
 /// Its keys are any bytes, spelled as their rows spell them.
 fn aside(id: RouteId, pattern: Pattern, config: &RouteConfig) -> Draft {
-    let parts = pattern.placeholders().iter().map(|_| PartType::BYTES).collect();
+    let parts = pattern.placeholders().iter().map(|slot| PartType::bytes(slot.declared)).collect();
     let route = route(id, pattern, config, parts, Shape::new(Format::Value, Vec::new()));
     Draft { route, read: None, table: None }
 }

@@ -147,7 +147,8 @@ fn classify(error: &dyn DatabaseError) -> (FaultKind, &'static str) {
         // A cached plan is outdated; the driver has dropped it.
         "0A000" | "26000" => (FaultKind::Conflict, fault::REJECTED.1),
         "57014" => (FaultKind::Timeout, "the database cancelled the statement"),
-        "25P03" | "25P04" | "53300" => fault::UNAVAILABLE,
+        "53300" => fault::TURNED_AWAY,
+        "25P03" | "25P04" => fault::UNAVAILABLE,
         code if ["57", "58", "XX"].iter().any(|class| code.starts_with(class)) => {
             fault::UNAVAILABLE
         }

@@ -36,6 +36,11 @@ fn statements_evict_the_tables_that_they_may_change(db: Db) {
     ] {
         fed.change(&format!("SET binlog_format = STATEMENT; {sql}"), script);
     }
+    if !fed.db.is_mysql() {
+        let analyze =
+            "SET binlog_format = STATEMENT; ANALYZE INSERT INTO users SELECT 7, 'g', 'Gil'";
+        fed.change(analyze, "GET name:7 => nil -> Gil");
+    }
     let schema = fed.db.run("SELECT DATABASE()");
     fed.change(
         &format!("SET binlog_format = STATEMENT; USE mysql; INSERT INTO {schema}.users VALUES (1, 'a', 'Al')"),

@@ -11,6 +11,7 @@ on_each_server!(
     a_commit_that_waits_for_a_standby_is_not_left_stale,
     no_read_outlasts_max_lag_when_the_feed_is_cut_off,
     hits_go_on_while_the_database_is_down_and_then_catch_up,
+    a_database_that_turns_new_connections_away_is_not_taken_for_down,
     setup_grants_what_a_plain_user_lacks,
     the_feed_verifies_tls,
 );
@@ -130,6 +131,23 @@ fn hits_go_on_while_the_database_is_down_and_then_catch_up(db: Db) {
     fed.forebay.wait_for_feed("streaming");
     eventually("it has caught up", || fed.client.call("FOREBAY.SYNC") == "OK");
     fed.client.expect("GET name:1 => Eve");
+}
+
+fn a_database_that_turns_new_connections_away_is_not_taken_for_down(db: Db) {
+    db.run(USERS);
+    let (name, admin) =
+        (db.url.rsplit('/').next().unwrap().to_owned(), db.pick(["", "postgres@", "root@"]));
+    let account = format!("{name}{}", db.pick(["", "", "@'127.0.0.1'"]));
+    db.run(&format!("CREATE USER {account}; GRANT ALL ON users TO {account}"));
+    let (url, relay) = (db.url.replace(admin, &format!("{name}@")), Relay::to(&db.url));
+    let feed = impatient(&format!("changes_url = '{}'", relay.url));
+    let settings = format!("[database]\nurl = '{url}'\ntimeout = '30s'\n{feed}");
+    let mut fed = Fed::around(Forebay::following(&db, &settings), db);
+    fed.client.warm("GET name:1 => Ada");
+    let limit = fed.db.pick(["", "CONNECTION LIMIT 0", "WITH MAX_USER_CONNECTIONS 1"]);
+    fed.db.run(&format!("ALTER USER {account} {limit}"));
+    relay.cut();
+    rename_within_max_lag(&mut fed, "Eve");
 }
 
 fn setup_grants_what_a_plain_user_lacks(db: Db) {

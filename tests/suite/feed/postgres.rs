@@ -34,15 +34,21 @@ fn partitions_are_followed_as_they_come_and_go(db: Db) {
     fed.change("ALTER TABLE users DETACH PARTITION high", "GET name:11 => Ada -> nil");
     fed.change("TRUNCATE low", "GET name:2 => Bob -> nil");
     assert_eq!(fed.client.stat("change_gaps"), 1);
+    fed.db.run("CREATE UNLOGGED TABLE loose PARTITION OF users FOR VALUES FROM (30) TO (40)");
+    fed.db.run("INSERT INTO users VALUES (31, 'Ed')");
+    fed.client.expect("FOREBAY.SYNC => OK \n GET name:31 => Ed");
+    fed.db.run("UPDATE users SET name = 'Fay' WHERE id = 31");
+    eventually("it shows", || fed.client.call("GET name:31") == "Fay");
 }
 
 fn setup_never_breaks_the_applications_writes(db: Db) {
-    let tables = ["bare", "deferred", "parent", "parted", "listed", "Odd'name"];
+    let tables = ["bare", "deferred", "parent", "parted", "listed", "derived", "Odd'name"];
     db.run(
         r#"CREATE TABLE bare (id INT, n INT); CREATE TABLE deferred (id INT PRIMARY KEY DEFERRABLE, n INT);
         CREATE TABLE parent (id INT PRIMARY KEY, n INT); CREATE TABLE child () INHERITS (parent);
         CREATE TABLE parted (id INT, n INT) PARTITION BY LIST (id); CREATE TABLE one PARTITION OF parted FOR VALUES IN (1);
         CREATE TABLE listed (id INT PRIMARY KEY, n INT, more INT); CREATE PUBLICATION theirs FOR TABLE listed (id, n);
+        CREATE TABLE derived (id INT, n INT, m INT GENERATED ALWAYS AS (n) STORED); ALTER TABLE derived REPLICA IDENTITY FULL;
         CREATE TABLE "Odd'name" (id INT PRIMARY KEY, n INT); CREATE TABLE unrouted (id INT, n INT)"#,
     );
     let route = |(at, table): (usize, &&str)| {

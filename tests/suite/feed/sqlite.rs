@@ -76,3 +76,18 @@ fn the_triggers_table_stays_small_with_no_reader() {
         "300001,1"
     );
 }
+
+#[test]
+fn emptying_the_triggers_table_hides_no_change() {
+    let mut fed = Fed::users(Db::sqlite());
+    let empty = "DELETE FROM forebay_changes";
+    for (before, name, after, script) in [
+        ("", "Eve", empty, "GET name:1 => Ada -> Eve"),
+        (empty, "Fay", "", "GET name:1 => Eve -> Fay \n GET name:2 => Bob"),
+        ("", "Gus", &format!("{empty}; DELETE FROM sqlite_sequence"), "GET name:1 => Fay -> Gus"),
+        ("", "Hal", "", "GET name:1 => Gus -> Hal \n GET name:2 => Bob"),
+    ] {
+        let update = format!("UPDATE users SET name = '{name}' WHERE id = 1");
+        fed.change(&format!("BEGIN IMMEDIATE; {before}; {update}; {after}; COMMIT"), script);
+    }
+}

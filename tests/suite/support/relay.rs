@@ -53,9 +53,10 @@ impl Relay {
         relay
     }
 
-    /// The empty text stalls everything.
+    /// The empty text stalls everything. What an earlier text has stalled goes on.
     pub fn stall_at(&self, text: &'static str) {
-        self.shared.state.lock().unwrap().trigger = Some(text);
+        *self.shared.state.lock().unwrap() = State { trigger: Some(text), ..State::default() };
+        self.shared.released.notify_all();
     }
 
     pub fn fall_silent(&self) {
