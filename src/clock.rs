@@ -16,6 +16,11 @@ impl Moment {
         Moment(self.0.saturating_add(span.as_millis().try_into().unwrap_or(u64::MAX)))
     }
 
+    #[must_use]
+    pub fn before(self, span: Duration) -> Moment {
+        Moment(self.0.saturating_sub(Moment(0).after(span).0))
+    }
+
     pub fn millis_since(self, earlier: Moment) -> u64 {
         self.0.saturating_sub(earlier.0)
     }

@@ -7,7 +7,7 @@
 //! | [`cli`] | subcommands and signals; wires everything together |
 //! | [`server`] | sockets and back-pressure |
 //! | [`command`] | what each Redis command means, and the order of replies |
-//! | [`jobs`] | background work: the feed pump, the audit, filter builds and expiry sweeps |
+//! | [`jobs`] | background work: the feed pump, the audit, filter builds, warming and expiry sweeps |
 //! | [`cache`] | the steps of a read and of a write |
 //! | [`feed`], [`plain`] | the databases' logs of changes; keys that no route matches |
 //! | [`fence`] | fences and loads in flight |

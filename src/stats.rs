@@ -34,6 +34,10 @@ counters! {
     null_hits,
     /// Reads answered by a filter.
     bloom_rejects,
+    /// Reads answered with an expired value, since the database failed.
+    stale_hits,
+    /// Reads that waited for a load.
+    misses,
     /// Reads that shared another read's load.
     coalesced,
     /// Keys sent to the database.
@@ -42,6 +46,14 @@ counters! {
     db_reads,
     db_commits,
     db_errors,
+    /// Keys that were reloaded before they expired.
+    refreshes,
+    warmed,
+    /// Loads and writes refused at once, for a full queue or an open breaker.
+    db_rejects,
+    breaker_trips,
+    /// Misses refused for `misses_per_client`.
+    throttled_misses,
     /// Row changes that the feed has brought.
     changed_rows,
     /// Times that the feed has started anew, and so evicted its routes.

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::support::{Client, Process, eventually, free_port, run};
+use crate::support::{Client, Process, Sql, eventually, free_port, run};
 
 pub const ROWS: u32 = 1_000_000;
 pub const VALUE_BYTES: usize = 100;
@@ -91,7 +91,7 @@ impl Server {
         Some(Server::start("twemproxy", port, command.stderr(Stdio::null())))
     }
 
-    fn peer(name: &str, program: &str, major: u32, cores: Cores) -> Option<Server> {
+    pub fn peer(name: &str, program: &str, major: u32, cores: Cores) -> Option<Server> {
         let path = from_conda(program, major).unwrap_or_else(|| {
             println!(
                 "{name} {major} could not be installed with micromamba; using PATH's, if any."
@@ -148,24 +148,46 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    pub fn start() -> Postgres {
-        let (directory, port) = (TempDir::new().unwrap(), free_port());
+    fn launch(directory: &Path, port: u16) -> Server {
         let mut command =
             Cores::All.command(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/start-server"));
-        command.arg("postgres").arg(directory.path()).arg(port.to_string());
-        let server = Server::start(
+        command.arg("postgres").arg(directory).arg(port.to_string());
+        Server::start(
             "PostgreSQL",
             port,
             command.args(["-c", "shared_buffers=1GB"]).stderr(Stdio::null()),
+        )
+    }
+
+    fn wait_until_up(&self) {
+        eventually("PostgreSQL is up", || Sql::open(&self.url).is_ok());
+    }
+
+    /// To the server and each process that it has started.
+    #[allow(dead_code, reason = "the scenarios use it")]
+    pub fn signal(&self, name: &str) {
+        let pid = self.server.process.0.id();
+        let children = run(Command::new("pgrep").args(["-P", &pid.to_string()])).replace('\n', " ");
+        // One may have just ended.
+        _ = Command::new("sh").args(["-c", &format!("kill -{name} {pid} {children}")]).output();
+    }
+
+    /// After it was killed.
+    #[allow(dead_code, reason = "the scenarios use it")]
+    pub fn restart(&mut self) {
+        _ = self.server.process.0.wait();
+        self.server = Postgres::launch(self.directory.path(), self.server.port);
+        self.wait_until_up();
+    }
+
+    pub fn start() -> Postgres {
+        let (directory, port) = (TempDir::new().unwrap(), free_port());
+        let (url, server) = (
+            format!("postgres://postgres@127.0.0.1:{port}/postgres"),
+            Postgres::launch(directory.path(), port),
         );
-        let postgres = Postgres {
-            url: format!("postgres://postgres@127.0.0.1:{port}/postgres"),
-            server,
-            directory,
-        };
-        eventually("PostgreSQL is up", || {
-            postgres.psql("").output().is_ok_and(|it| it.status.success())
-        });
+        let postgres = Postgres { url, server, directory };
+        postgres.wait_until_up();
         postgres.run(&format!(
             "CREATE TABLE items AS SELECT id, {} AS body FROM generate_series(0, {ROWS} - 1) id;
              ALTER TABLE items ADD PRIMARY KEY (id)",
@@ -182,14 +204,8 @@ impl Postgres {
         format!("rpad(id::text, {bytes}, 'x')")
     }
 
-    fn psql(&self, sql: &str) -> Command {
-        let mut command = Command::new("psql");
-        command.args(["-XAtq", "-c", sql, &self.url]);
-        command
-    }
-
     pub fn run(&self, sql: &str) -> String {
-        run(&mut self.psql(sql))
+        Sql::open(&self.url).unwrap().run(sql)
     }
 
     /// Transactions a second of a pgbench script.

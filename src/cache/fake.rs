@@ -1,11 +1,15 @@
 //! A database that does nothing by itself: each call waits until the test answers it.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
 use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::key::{Key, Place, RouteId};
+use crate::key::{Key, RouteId};
 use crate::sql::{
-    Commit, Fault, Locking, Pending, Session, SessionId, Staged, Store, TransactionId, Values,
+    Commit, Fault, Listing, Locking, Pending, Session, SessionId, Staged, Store, TransactionId,
+    Values,
 };
 
 pub enum Call {
@@ -18,12 +22,16 @@ pub enum Call {
 }
 
 #[derive(Clone)]
-pub struct Puppet(pub mpsc::UnboundedSender<Call>);
+pub struct Puppet {
+    pub calls: mpsc::UnboundedSender<Call>,
+    /// To probes, which are answered by themselves.
+    pub is_down: Arc<AtomicBool>,
+}
 
 impl Puppet {
     async fn ask<T>(&self, call: impl FnOnce(oneshot::Sender<T>) -> Call) -> T {
         let (answer, answered) = oneshot::channel();
-        _ = self.0.send(call(answer));
+        _ = self.calls.send(call(answer));
         match answered.await {
             Ok(answer) => answer,
             Err(_) => std::future::pending().await,
@@ -35,6 +43,10 @@ impl Puppet {
 impl Store for Puppet {
     async fn connect(&self) -> Result<Box<dyn Session>, Fault> {
         Ok(Box::new(self.clone()))
+    }
+
+    async fn probe(&self) -> Result<(), Fault> {
+        if self.is_down.load(SeqCst) { Err(Fault::timeout()) } else { Ok(()) }
     }
 
     fn max_writers(&self) -> usize {
@@ -66,7 +78,7 @@ impl Session for Puppet {
     }
 
     async fn rollback(&mut self) -> Result<(), Fault> {
-        _ = self.0.send(Call::Rollback);
+        _ = self.calls.send(Call::Rollback);
         Ok(())
     }
 
@@ -74,14 +86,15 @@ impl Session for Puppet {
         Ok(self.ask(Call::HasEnded).await)
     }
 
-    async fn count_keys(&mut self, _: RouteId) -> Result<usize, Fault> {
+    async fn count_keys(&mut self, _: RouteId, _: Listing) -> Result<usize, Fault> {
         unimplemented!("no route here has a filter")
     }
 
     async fn scan_keys(
         &mut self,
         _: RouteId,
-        _: &mut (dyn FnMut(Place) + Send),
+        _: Listing,
+        _: &mut (dyn FnMut(Option<Key>) + Send),
     ) -> Result<(), Fault> {
         unimplemented!("no route here has a filter")
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Cache;
 use super::queue::Job;
+use super::{Cache, breaker};
 use crate::sql::{Fault, FaultKind, Session, SessionId, Store};
 
 /// Opened when it is first needed, and again after it is lost.
@@ -24,6 +24,12 @@ impl Lane {
             None => within(until, store.connect()).await?,
         };
         Ok(&mut **self.0.insert(session))
+    }
+
+    pub async fn close(&mut self) {
+        if let Some(session) = self.0.take() {
+            session.close().await;
+        }
     }
 
     /// Closes the connection, which also rolls back what is open on it.
@@ -47,8 +53,8 @@ impl Cache {
             match job {
                 Job::Read(route, loads) => {
                     let keys = loads.len();
-                    let batch_keys = self.run_loads(&mut lane, route, loads).await;
-                    self.queue.lock().finish_read(route, keys, batch_keys);
+                    let pace = self.run_loads(&mut lane, route, loads).await;
+                    self.queue.lock().finish_read(route, keys, pace, self.clock.now());
                 }
                 Job::Write(mut runs) => {
                     self.run_writes(&mut lane, &mut runs).await;
@@ -56,9 +62,19 @@ impl Cache {
                 }
             }
         }
-        if let Some(session) = lane.0 {
-            _ = timeout(self.timeout, session.close()).await;
+        _ = timeout(self.timeout, lane.close()).await;
+    }
+
+    /// The lane's connection, unless the breaker is open.
+    pub(super) async fn session<'l>(
+        &self,
+        lane: &'l mut Lane,
+        until: Instant,
+    ) -> Result<&'l mut dyn Session, Fault> {
+        if self.breaker.is_open() {
+            return Err(Fault { kind: FaultKind::Connection, ..Fault::refused(breaker::OPEN) });
         }
+        lane.open(&*self.store, until).await
     }
 
     /// The server goes on with a statement that we have given up on, and holds its locks.

@@ -4,11 +4,16 @@
 //! it becomes free, so batches grow with load and a lone request waits for nothing. Clients keep
 //! their own deadlines: a lane's statement is never cut short because one of them gave up.
 
+mod allowance;
 mod aside;
+mod breaker;
 mod fencing;
 mod lane;
+mod load;
+mod loan;
 mod queue;
 mod read;
+mod refresh;
 mod settle;
 mod write;
 
@@ -19,8 +24,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+pub use allowance::Allowances;
 pub use aside::Asides;
 pub use fencing::{Alone, Fencing};
+pub use loan::Loan;
 pub use read::Miss;
 pub use write::{MAX_BATCH_STEPS, Write};
 
@@ -32,7 +39,9 @@ use crate::route::Router;
 use crate::sql::{Fault, FaultKind, Store};
 use crate::stats::{Stats, Throttle};
 use crate::tracking::{self, ClientId, Tracking};
+use breaker::Breaker;
 use queue::Queue;
+use refresh::Refreshes;
 use settle::Doubts;
 
 /// Until a route has loaded something.
@@ -44,6 +53,7 @@ pub struct Parts {
     pub fencing: Arc<dyn Fencing>,
     pub store: Arc<dyn Store>,
     pub asides: Asides,
+    pub allowances: Allowances,
     pub tracking: Arc<Tracking>,
     pub clock: Clock,
     pub stats: Arc<Stats>,
@@ -56,12 +66,15 @@ pub struct Cache {
     pub fences: Arc<Fences>,
     pub store: Arc<dyn Store>,
     pub asides: Asides,
+    pub allowances: Allowances,
     pub tracking: Arc<Tracking>,
     pub clock: Clock,
     pub timeout: Duration,
     pub stats: Arc<Stats>,
+    pub breaker: Breaker,
     fencing: Arc<dyn Fencing>,
     connections: usize,
+    refreshes: Refreshes,
     queue: Mutex<Queue>,
     /// The largest value of each route's last batch.
     value_bytes: Vec<AtomicUsize>,
@@ -78,21 +91,23 @@ impl Cache {
             fencing,
             store,
             asides,
+            allowances,
             tracking,
             clock,
             stats,
             connections,
             timeout,
         } = parts;
-        let queue = Mutex::new(Queue::new(&router, connections, store.max_writers()));
+        let queue = Mutex::new(Queue::new(&router, connections, store.max_writers(), timeout));
         let value_bytes =
             router.routes().iter().map(|_| AtomicUsize::new(ASSUMED_VALUE_BYTES)).collect();
-        let (work, doubts, fault_log) = Default::default();
+        let (work, doubts, fault_log, breaker, refreshes) = Default::default();
         Arc::new(Cache {
             router,
             fences,
             store,
             asides,
+            allowances,
             tracking,
             clock,
             timeout,
@@ -104,6 +119,8 @@ impl Cache {
             work,
             doubts,
             fault_log,
+            breaker,
+            refreshes,
         })
     }
 
@@ -116,12 +133,18 @@ impl Cache {
         tokio::select! {
             _ = lanes.join_all() => {}
             () = self.settle_doubts() => {}
+            () = self.run_breaker() => {}
+            () = self.run_refreshes() => {}
         }
     }
 
     pub fn close(&self) {
         self.queue.lock().is_closed = true;
         self.work.notify_waiters();
+    }
+
+    pub fn queued_loads(&self) -> usize {
+        self.queue.lock().queued_loads()
     }
 
     /// A little early, so that the error reaches the client within `timeout`.
@@ -168,6 +191,9 @@ impl Cache {
 
     /// The reply for a fault that a client is to hear of.
     fn report(&self, fault: &Fault) -> Error {
+        if fault.ends_connection() {
+            self.breaker.suspect();
+        }
         if fault.kind != FaultKind::Refused {
             self.stats.db_errors.increment(1);
             if self.fault_log.allows() {

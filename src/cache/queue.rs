@@ -1,9 +1,15 @@
 //! Work that waits for a connection, and which of it goes next.
+//!
+//! The oldest work goes first, but for three rules. One route has half the connections at most, and
+//! so have writes. Reads leave one for writes. A route that is slow, or has a connection already,
+//! leaves some for the routes that are neither.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::write::{MAX_BATCH_STEPS, Write};
+use crate::clock::Moment;
 use crate::error::Error;
 use crate::fence::Load;
 use crate::key::{ByIdentity, Identity, RouteId};
@@ -27,8 +33,13 @@ pub struct Queue {
     /// The only writer must stay the only one.
     is_writer_alone: bool,
     max_writers: usize,
-    /// So that a slow route cannot take every connection.
     max_lanes_per_route: usize,
+    readers: usize,
+    connections: usize,
+    /// To scans.
+    pub lent: usize,
+    expects_writes: bool,
+    timeout: Duration,
     /// Orders arrivals, so that the oldest work goes first.
     arrivals: u64,
     pub is_closed: bool,
@@ -41,6 +52,18 @@ struct Reads {
     running: usize,
     /// From how long its last batch took, and how large its values were.
     batch_keys: usize,
+    is_slow: bool,
+    /// Loads have expired in the queue, so until then it takes only what the next batches can.
+    sheds_until: Moment,
+}
+
+/// How a batch of loads went.
+#[derive(Default)]
+pub struct Pace {
+    /// For the next one. `None` if nothing was sent.
+    pub batch_keys: Option<usize>,
+    pub is_slow: bool,
+    pub has_expired: bool,
 }
 
 /// One connection's consecutive writes.
@@ -58,11 +81,23 @@ pub enum Job {
 }
 
 impl Queue {
-    pub fn new(router: &Router, connections: usize, max_writers: usize) -> Queue {
+    pub fn new(
+        router: &Router,
+        connections: usize,
+        max_writers: usize,
+        timeout: Duration,
+    ) -> Queue {
         // A batch of a slow query is slower still, so a SQL route is tried on one key first.
         let reads = router.routes().iter().map(|route| {
             let batch_keys = if route.powers.is_table { MAX_BATCH_KEYS } else { 1 };
-            Reads { loads: VecDeque::new(), lanes: 0, running: 0, batch_keys }
+            Reads {
+                loads: VecDeque::new(),
+                lanes: 0,
+                running: 0,
+                batch_keys,
+                is_slow: false,
+                sheds_until: Moment(0),
+            }
         });
         let half = (connections / 2).max(1);
         Queue {
@@ -75,17 +110,30 @@ impl Queue {
             writers: 0,
             max_writers: half.min(max_writers),
             max_lanes_per_route: half,
+            readers: 0,
+            connections,
+            lent: 0,
+            expects_writes: router.routes().iter().any(|route| route.powers.changes_rows()),
+            timeout,
             arrivals: 0,
             is_closed: false,
         }
     }
 
     /// Returns whether a lane should be woken.
-    pub fn push_load(&mut self, load: &Arc<Load>) -> Result<bool, Error> {
-        if self.queued_loads >= MAX_QUEUED_LOADS {
+    pub fn push_load(&mut self, load: &Arc<Load>, now: Moment) -> Result<bool, Error> {
+        let route = load.key.place.route;
+        let reads = &mut self.reads[route.index()];
+        if now < reads.sheds_until
+            && reads.loads.len() >= self.max_lanes_per_route * reads.batch_keys
+        {
+            reads.sheds_until = now.after(self.timeout);
             return Err(FULL);
         }
-        let route = load.key.place.route;
+        // A route that floods the queue leaves each other route a batch.
+        if self.queued_loads >= MAX_QUEUED_LOADS && reads.loads.len() >= MAX_BATCH_KEYS {
+            return Err(FULL);
+        }
         let could_start = self.may_start(&self.reads[route.index()]);
         let loads = &mut self.reads[route.index()].loads;
         loads.push_back((self.arrivals, load.clone()));
@@ -113,6 +161,27 @@ impl Queue {
         Ok(())
     }
 
+    pub fn queued_loads(&self) -> usize {
+        self.queued_loads
+    }
+
+    pub fn batch_keys(&self, route: RouteId) -> usize {
+        self.reads[route.index()].batch_keys
+    }
+
+    /// Scans leave two, or nothing could be read while a write waits.
+    fn usable_lanes(&self) -> usize {
+        self.connections.saturating_sub(self.lent).max(self.connections.min(2))
+    }
+
+    fn free_lanes(&self) -> usize {
+        self.usable_lanes().saturating_sub(self.readers + self.writers)
+    }
+
+    pub fn is_overdrawn(&self) -> bool {
+        self.readers + self.writers > self.usable_lanes()
+    }
+
     /// Whether another lane might find work.
     pub fn has_more(&self) -> bool {
         self.waiting.iter().any(|route| self.may_start(&self.reads[route.index()]))
@@ -127,6 +196,7 @@ impl Queue {
         let oldest_read = heads.min();
         let is_older = |run: &Run| oldest_read.is_none_or(|(arrival, _)| run.arrival < arrival);
         if self.writers < self.max_writers
+            && self.free_lanes() > self.writers.min(1)
             && !self.is_writer_alone
             && self.runs.front().is_some_and(is_older)
         {
@@ -143,7 +213,13 @@ impl Queue {
     /// second waits for half of what the first has, and any other for half a full batch.
     fn may_start(&self, reads: &Reads) -> bool {
         let worthwhile = if reads.lanes < 2 { reads.running / 2 } else { usize::MAX };
+        let for_writes =
+            usize::from(self.expects_writes && self.writers == 0 && self.usable_lanes() > 2);
+        let for_others =
+            if reads.is_slow || reads.lanes > 0 { self.connections.div_ceil(8) } else { 0 };
+        let spared = if self.readers == 0 { 0 } else { for_writes + for_others };
         reads.lanes < self.max_lanes_per_route
+            && self.free_lanes() > spared
             && reads.loads.len() >= worthwhile.min(reads.batch_keys.div_ceil(2)).max(1)
     }
 
@@ -151,7 +227,7 @@ impl Queue {
         let reads = &mut self.reads[route.index()];
         let count = reads.loads.len().min(reads.batch_keys);
         (reads.lanes, self.queued_loads) = (reads.lanes + 1, self.queued_loads - count);
-        reads.running += count;
+        (reads.running, self.readers) = (reads.running + count, self.readers + 1);
         if count == reads.loads.len() {
             self.waiting.retain(|&waiting| waiting != route);
         }
@@ -186,10 +262,18 @@ impl Queue {
         taken
     }
 
-    pub fn finish_read(&mut self, route: RouteId, keys: usize, batch_keys: Option<usize>) {
+    pub fn finish_read(&mut self, route: RouteId, keys: usize, pace: Pace, now: Moment) {
         let reads = &mut self.reads[route.index()];
-        reads.running -= keys;
-        (reads.lanes, reads.batch_keys) = (reads.lanes - 1, batch_keys.unwrap_or(reads.batch_keys));
+        (reads.running, reads.lanes, self.readers) =
+            (reads.running - keys, reads.lanes - 1, self.readers - 1);
+        if let Some(batch_keys) = pace.batch_keys {
+            (reads.batch_keys, reads.is_slow) = (batch_keys, pace.is_slow);
+        }
+        if !reads.is_slow {
+            reads.sheds_until = Moment(0);
+        } else if pace.has_expired {
+            reads.sheds_until = now.after(self.timeout);
+        }
     }
 
     pub fn release(&mut self, run: &mut Run) {

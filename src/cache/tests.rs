@@ -1,5 +1,10 @@
 //! Schedules forced through a puppet database, on a paused clock.
 
+mod shield;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::atomic::AtomicBool;
+
 use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::advance;
@@ -16,10 +21,12 @@ use crate::sql::{Commit, Locking, Staged, Step, TransactionId};
 use crate::value::{Packed, Value};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
+const CLIENT: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 struct Rig {
     cache: Arc<Cache>,
     calls: mpsc::UnboundedReceiver<Call>,
+    is_down: Arc<AtomicBool>,
 }
 
 struct Staging(Vec<Key>, Locking, oneshot::Sender<std::result::Result<Staged, Fault>>);
@@ -50,26 +57,29 @@ impl Rig {
     }
 
     fn with_fencing(fencing: fn(Arc<Fences>) -> Arc<dyn Fencing>) -> Rig {
-        let routes =
-            [(0, "a{id}"), (1, "b{id}")].map(|(id, key)| Route::for_test(id, key, &Kind::INT64));
+        let routes = [0, 1, 2, 3, 4].map(|id| {
+            Route::for_test(id.into(), &format!("{}{{id}}", char::from(b'a' + id)), &Kind::INT64)
+        });
+        let is_down = Arc::<AtomicBool>::default();
         let (fences, (puppet, calls)) =
-            (Arc::new(Fences::new(Tier::new(1 << 20), 2)), mpsc::unbounded_channel());
+            (Arc::new(Fences::new(Tier::new(1 << 20), routes.len())), mpsc::unbounded_channel());
         let (router, clock) = (Arc::new(Router::new(routes.into(), Vec::new())), Clock::start());
         let plain = Arc::new(Keyspace::new(0, Default::default(), Arc::default()));
         let cache = Cache::new(Parts {
             asides: Asides::new(router.clone(), plain, None, clock),
             tracking: Arc::default(),
+            allowances: Allowances::new(0),
             router,
             fencing: fencing(fences.clone()),
             fences,
-            store: Arc::new(Puppet(puppet)),
+            store: Arc::new(Puppet { calls: puppet, is_down: is_down.clone() }),
             clock,
             stats: Arc::default(),
             connections: 4,
             timeout: TIMEOUT,
         });
         tokio::spawn(cache.clone().run());
-        Rig { cache, calls }
+        Rig { cache, calls, is_down }
     }
 
     fn key(&self, text: &str) -> Key {
@@ -88,7 +98,8 @@ impl Rig {
 
     fn miss(&self, key: &str) -> Arc<Load> {
         let key = self.key(key);
-        let Miss::Loading(load) = self.cache.miss(key.place, &key.text, self.cache.clock.now())
+        let Ok(Miss::Loading(load)) =
+            self.cache.miss(key.place, &key.text, self.cache.clock.now(), CLIENT)
         else {
             panic!("expected a load")
         };

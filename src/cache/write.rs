@@ -11,9 +11,9 @@ use std::time::Duration;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout_at};
 
-use super::Cache;
 use super::lane::{Lane, within};
 use super::queue::Run;
+use super::{Cache, breaker};
 use crate::clock::Moment;
 use crate::error::{Error, Result};
 use crate::fence::Owner;
@@ -90,10 +90,16 @@ impl Cache {
         let runs_alone =
             steps.clone().any(|it| self.router.route(it.key.place.route).reads_unlocked(&it.op));
         let rows = steps.map(|step| step.key.place.identity).collect();
-        let queued = self.queue.lock().push_run(writes, rows, runs_alone);
+        let queued = match self.breaker.is_open() {
+            true => Err(breaker::OPEN),
+            false => self.queue.lock().push_run(writes, rows, runs_alone),
+        };
         match queued {
             Ok(()) => self.wake_lane(),
-            Err(full) => writes.iter().for_each(|write| write.answer(Err(full.clone()))),
+            Err(error) => {
+                self.stats.db_rejects.increment(writes.len() as u64);
+                writes.iter().for_each(|write| write.answer(Err(error.clone())));
+            }
         }
     }
 
@@ -152,7 +158,7 @@ impl Cache {
             return Ok(());
         };
         let until = self.clock.instant(latest);
-        let session = lane.open(&*self.store, until).await;
+        let session = self.session(lane, until).await;
         let session = session.map_err(|fault| Failure::Fatal(self.report(&fault)))?;
         let writes = attempt.writes.iter().map(|(run, it)| Pending { run: *run, steps: &it.steps });
         let writes: Vec<_> = writes.collect();

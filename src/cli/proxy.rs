@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use tokio::sync::oneshot;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::cache::{Alone, Asides, Cache, Parts};
+use crate::cache::{Allowances, Alone, Asides, Cache, Parts};
 use crate::clock::Clock;
-use crate::command::{Clients, Scripts, Service, SlowLog, Users};
+use crate::command::{Clients, HotKeys, Scripts, Service, SlowLog, Users};
 use crate::config::{Changes, Config, Problem, Tls};
 use crate::feed::{Feed, Status};
 use crate::fence::Fences;
-use crate::jobs::{Audit, Follower, Launch, Pump};
+use crate::jobs::{Audit, Follower, Launch, Pump, Warmer};
 use crate::local::Tier;
 use crate::plain::{DATABASES, Keyspace};
 use crate::sql::Database;
@@ -27,11 +28,15 @@ use crate::{jobs, server, tls};
 /// For each step of the start that can also finish while clients are served.
 const START_WAIT: Duration = Duration::from_secs(3);
 
+/// Clients that connect meanwhile wait, so this is under their timeouts.
+const WARM_WAIT: Duration = Duration::from_secs(1);
+
 pub struct Proxy {
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
     address: SocketAddr,
     service: Arc<Service>,
+    lanes: JoinHandle<()>,
     /// They end when this is dropped.
     jobs: JoinSet<()>,
 }
@@ -94,6 +99,7 @@ impl Proxy {
         ));
         let cache = Cache::new(Parts {
             asides: Asides::new(router.clone(), plain.clone(), upstream.clone(), clock),
+            allowances: Allowances::new(config.limits.misses_per_client),
             router,
             tracking,
             fencing: Arc::new(Alone(fences.clone())),
@@ -104,7 +110,10 @@ impl Proxy {
             connections: config.database.connections,
             timeout: config.database.timeout,
         });
+        let lanes = tokio::spawn(cache.clone().run());
         let service = Service {
+            warmer: Warmer::new(cache.clone()),
+            hot_keys: HotKeys::default(),
             cache,
             plain,
             upstream,
@@ -118,14 +127,27 @@ impl Proxy {
             port: address.port(),
             run_id: fastrand::u128(..),
         };
-        let mut proxy =
-            Proxy { listener, tls, address, service: Arc::new(service), jobs: JoinSet::new() };
+        let mut proxy = Proxy {
+            listener,
+            tls,
+            address,
+            service: Arc::new(service),
+            lanes,
+            jobs: JoinSet::new(),
+        };
         proxy.start_jobs();
         proxy.start_feed(config, feed).await?;
         proxy.service.cache.asides.catch_up(Instant::now() + START_WAIT).await;
-        // A filter that was built before the feed began would be discarded.
-        proxy.jobs.spawn(jobs::keep_filters_built(proxy.service.cache.clone()));
+        // What was scanned before the feed began would be discarded.
+        proxy.start_scans().await;
         Ok(proxy)
+    }
+
+    async fn start_scans(&mut self) {
+        let (service, (done, warmed)) = (self.service.clone(), oneshot::channel());
+        self.jobs.spawn(jobs::keep_filters_built(service.cache.clone(), service.feed.clone()));
+        self.jobs.spawn(async move { _ = done.send(service.warmer.warm_at_start().await) });
+        _ = timeout(WARM_WAIT, warmed).await;
     }
 
     fn start_jobs(&mut self) {
@@ -171,9 +193,8 @@ impl Proxy {
 
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
         let cache = self.service.cache.clone();
-        let lanes = tokio::spawn(cache.clone().run());
         server::serve(self.listener, self.tls, self.service, shutdown).await;
         cache.close();
-        _ = timeout(cache.timeout, lanes).await;
+        _ = timeout(cache.timeout, self.lanes).await;
     }
 }

@@ -130,6 +130,13 @@ impl<'a> Turn<'a> {
             return self.change_own_subscription(args);
         }
         let verb = self.admit(command, args)?;
+        if args.is(0, "object")
+            && args.count() == 3
+            && args.is(1, "freq")
+            && let Some(outcome) = self.frequency(args)
+        {
+            return outcome;
+        }
         let venue = self.venue(verb, args, self.session.db, Some(first))?;
         self.observe(verb, args, self.session.db, matches!(venue, Venue::Upstream(_)));
         match (verb, venue) {

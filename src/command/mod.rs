@@ -14,6 +14,7 @@ mod compound;
 mod dispatch;
 mod family;
 mod forward;
+mod hot_keys;
 mod read;
 mod replies;
 mod scripts;
@@ -29,6 +30,7 @@ use std::sync::Arc;
 
 pub use access::Users;
 pub use clients::{Client, Clients};
+pub use hot_keys::HotKeys;
 pub use scripts::Scripts;
 pub use session::{Progress, Session};
 pub use slowlog::SlowLog;
@@ -36,6 +38,7 @@ pub use slowlog::SlowLog;
 use crate::cache::Cache;
 use crate::config::Limits;
 use crate::feed::Status;
+use crate::jobs::Warmer;
 use crate::plain::Keyspace;
 use crate::stats::Stats;
 use crate::upstream::Upstream;
@@ -52,6 +55,8 @@ pub struct Service {
     pub users: Users,
     pub scripts: Scripts,
     pub slowlog: SlowLog,
+    pub hot_keys: HotKeys,
+    pub warmer: Warmer,
     pub limits: Limits,
     pub port: u16,
     /// Tells a restarted server from the one before.

@@ -199,7 +199,7 @@ impl<'a> Turn<'a> {
             has_plain |= routed == Routed::Plain;
             let Routed::At(place) = routed else { continue };
             if !matches!(held, Held::Loading(_)) {
-                *held = self.hit_or_load(place, key);
+                *held = self.hit_or_load(place, key)?;
             }
         }
         if has_plain {
@@ -214,12 +214,12 @@ impl<'a> Turn<'a> {
         Ok(held)
     }
 
-    fn hit_or_load(&mut self, place: Place, key: &[u8]) -> Held {
+    fn hit_or_load(&mut self, place: Place, key: &[u8]) -> Result<Held> {
         if let Some(entry) = self.hit(place, key) {
-            return Held::Entry(entry.clone());
+            return Ok(Held::Entry(entry.clone()));
         }
         let cache = &self.service.cache;
-        match cache.miss(place, key, self.now) {
+        Ok(match cache.miss(place, key, self.now, self.session.client.peer.ip())? {
             Miss::Absent => Held::Copy(cache.router.route(place.route).shape.empty()),
             Miss::Stored(entry) => Held::Entry(entry),
             Miss::Loading(load) => {
@@ -228,6 +228,6 @@ impl<'a> Turn<'a> {
                 loads.push(load.clone());
                 Held::Loading(load)
             }
-        }
+        })
     }
 }

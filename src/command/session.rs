@@ -15,7 +15,7 @@ use super::subscriptions::Subscriptions;
 use super::table::{self, Run};
 use super::tracking::Mode;
 use super::watches::Watches;
-use super::{Client, Service};
+use super::{Client, Service, hot_keys};
 use crate::cache::Write;
 use crate::clock::Moment;
 use crate::error::Error;
@@ -268,6 +268,9 @@ impl Session {
             }
             done += 1;
         }
+        hot_keys::pick(done, now, |at, weight| {
+            turn.sample(commands[at], inbox.command(at), db, weight)
+        });
         turn.publish_hits();
         turn.publish_profile(commands[size - 1].map_or("NULL", |command| command.name));
         service.stats.commands.increment(done as u64);

@@ -5,7 +5,7 @@ use super::session::{Session, Turn};
 use super::subscriptions::INVALIDATIONS;
 use super::table::{Command, Run};
 use crate::clock::Moment;
-use crate::key::{KeyText, Place};
+use crate::key::{Key, KeyText, Place};
 use crate::resp::{Args, Out, Protocol};
 use crate::route::Routed;
 use crate::tracking::{ClientId, Notice};
@@ -135,6 +135,7 @@ impl Turn<'_> {
         {
             Some(entry) => entry.stamp().deadline,
             None if route.shape.expires.is_some() => self.now,
+            None if cache.stale(&Key { place, text: key.into() }, self.now).is_some() => self.now,
             None => route.lifetime.deadline(self.now, true),
         }
     }

@@ -149,6 +149,8 @@ pub struct Limits {
     pub clients: usize,
     #[serde(deserialize_with = "units::size::<256, MAX_REQUEST_BYTES, _>")]
     pub request: usize,
+    #[serde(deserialize_with = "units::within::<0, 100_000_000, _>")]
+    pub misses_per_client: usize,
 }
 
 fn default_listen() -> Spanned<String> {
@@ -184,7 +186,7 @@ impl Default for Cache {
 
 impl Default for Limits {
     fn default() -> Limits {
-        Limits { clients: 10_000, request: 64 << 20 }
+        Limits { clients: 10_000, request: 64 << 20, misses_per_client: 0 }
     }
 }
 

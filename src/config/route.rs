@@ -46,6 +46,11 @@ pub struct RouteConfig {
     pub null_ttl: Duration,
     #[serde(default)]
     pub bloom: bool,
+    #[serde(default = "default_refresh")]
+    pub refresh: bool,
+    #[serde(default, deserialize_with = "units::duration")]
+    pub stale_if_error: Duration,
+    warm: Option<Spanned<Warm>>,
     pub expires: Option<Text>,
     pub min: Option<i64>,
 }
@@ -74,6 +79,13 @@ pub enum Depends {
     Many(Vec<String>),
 }
 
+#[derive(Clone, Deserialize)]
+#[serde(untagged, expecting = "expected true, false, or a query that lists keys")]
+enum Warm {
+    All(bool),
+    Listed(String),
+}
+
 impl Depends {
     /// The keys that a changed row affects: none where the table is left to expiry.
     pub fn templates(&self) -> &[String] {
@@ -91,6 +103,10 @@ fn default_ttl() -> Duration {
 
 fn default_settle() -> Duration {
     Duration::from_secs(1)
+}
+
+fn default_refresh() -> bool {
+    true
 }
 
 fn default_jitter() -> f64 {
@@ -116,6 +132,16 @@ impl RouteConfig {
 
     pub fn deletes_rows(&self) -> bool {
         is_on(self.deletes.as_ref()) || self.delete.is_some()
+    }
+
+    pub fn warms(&self) -> bool {
+        self.warm.as_ref().is_some_and(|warm| !matches!(warm.get_ref(), Warm::All(false)))
+    }
+
+    pub fn warm_query(&self) -> Option<Text> {
+        let warm = self.warm.as_ref()?;
+        let Warm::Listed(sql) = warm.get_ref() else { return None };
+        Some(Spanned::new(warm.span(), sql.clone()))
     }
 
     pub(super) fn validate(&self) -> Result<(), Problem> {
@@ -161,7 +187,7 @@ impl RouteConfig {
             (_, Some(columns)) if columns.get_ref().is_empty() => {
                 Err(Problem::at(columns, "`columns` is empty: leave it out to take them all"))
             }
-            _ => self.validate_keys(),
+            _ => Ok(()),
         }
     }
 
@@ -183,13 +209,6 @@ impl RouteConfig {
             let advice = "`bloom` on a route with `read` needs `keys`, a query that lists them all";
             return Err(Problem::at(&self.key, advice));
         }
-        self.validate_keys()
-    }
-
-    fn validate_keys(&self) -> Result<(), Problem> {
-        match &self.keys {
-            Some(keys) if !self.bloom => Err(Problem::at(keys, "`keys` needs `bloom = true`")),
-            _ => Ok(()),
-        }
+        Ok(())
     }
 }

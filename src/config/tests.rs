@@ -18,7 +18,8 @@ fn defaults_are_the_documented_ones() {
     assert!(*config.database.changes.get_ref() == Changes::Auto);
     assert_eq!((config.database.max_lag.as_secs(), config.cache.audit), (2, 1));
     let route = &config.routes[0];
-    assert_eq!(route.settle.as_secs(), 1);
+    assert_eq!((route.settle.as_secs(), config.limits.misses_per_client), (1, 0));
+    assert!(route.refresh && route.stale_if_error.is_zero() && !route.warms());
     assert_eq!((route.ttl.as_secs(), route.jitter, route.null_ttl.as_secs()), (300, 0.1, 30));
 }
 
@@ -62,7 +63,8 @@ fn a_bad_setting_is_named_with_its_line() {
         ("", "[cache]\nmemory = \"lots\"\n", "not a size", 4),
         ("", "[defaults]\nwrites = \"through\"\n", "unknown setting `writes`", 4),
         ("", "[[route]]\nkey = \"a\"\n", "needs `table` or `read`", 4),
-        ("", &format!("{ROUTE}warm = true\n"), "`warm` is not supported yet", 6),
+        ("", &format!("{ROUTE}warm = 1\n"), "true, false, or a query", 6),
+        ("", &format!("{ROUTE}stale_if_error = true\n"), "not a duration", 6),
         ("", &format!("{ROUTE}writes = \"behind\"\n"), "not supported yet", 6),
         ("", &format!("{ROUTE}inserts = true\n"), "needs `writes", 6),
         ("", &format!("{ROUTE}jitter = 2\n"), "between 0 and 1", 6),

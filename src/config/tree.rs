@@ -10,16 +10,25 @@ use super::Problem;
 const UNSUPPORTED: &[(&str, &str, Option<&str>)] = &[
     ("", "admin", None),
     ("redis", "share", Some("false")),
-    ("limits", "misses_per_client", Some("0")),
     ("route", "claims", None),
     ("route", "consistency", Some("\"strong\"")),
-    ("route", "refresh", Some("false")),
-    ("route", "stale_if_error", Some("\"0s\"")),
-    ("route", "warm", Some("false")),
 ];
 
-const DEFAULTABLE: &[&str] =
-    &["format", "ttl", "jitter", "null_ttl", "bloom", "min", "incr", "db", "expires", "settle"];
+const DEFAULTABLE: &[&str] = &[
+    "format",
+    "ttl",
+    "jitter",
+    "null_ttl",
+    "bloom",
+    "min",
+    "incr",
+    "db",
+    "expires",
+    "settle",
+    "refresh",
+    "stale_if_error",
+    "warm",
+];
 /// The application fills an aside route's keys, so nothing else applies to one.
 const ASIDE: &[&str] = &["key", "aside", "depends", "db", "settle"];
 
@@ -84,7 +93,7 @@ fn refuse_unsupported(section: &str, table: &mut DeTable) -> Result<(), Problem>
         let Some((key, value)) = table.remove_entry(*name) else { continue };
         let written = match value.get_ref() {
             DeValue::String(text) => format!("{text:?}"),
-            DeValue::Integer(number) => number.to_string(),
+
             DeValue::Boolean(flag) => flag.to_string(),
             other => other.type_str().to_owned(),
         };

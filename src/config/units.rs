@@ -14,11 +14,15 @@ fn parse_duration<E: Error>(value: &Value) -> Result<Duration, E> {
         .ok_or_else(|| E::custom(format!(r#"{value} is not a duration like "500ms" or "5m""#)))
 }
 
+pub(super) fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    parse_duration(&Value::deserialize(from)?)
+}
+
 /// From `MIN_MS` up to an hour.
 pub(super) fn wait<'de, const MIN_MS: u64, D: Deserializer<'de>>(
     from: D,
 ) -> Result<Duration, D::Error> {
-    Some(parse_duration(&Value::deserialize(from)?)?)
+    Some(duration(from)?)
         .filter(|span| (Duration::from_millis(MIN_MS)..=Duration::from_secs(3600)).contains(span))
         .ok_or_else(|| Error::custom(format!("this must be between {MIN_MS}ms and 1h")))
 }

@@ -22,7 +22,7 @@ pub use status::{State, Status, SyncRequest};
 
 use crate::config::{Config, Problem};
 use crate::key::RouteId;
-use crate::sql::{Database, Dialect, Endpoint, Fault, FaultKind, Survey};
+use crate::sql::{Database, Endpoint, Fault, FaultKind, Survey};
 
 const CONNECTING: Duration = Duration::from_secs(5);
 /// Reading the catalog can wait behind a migration's locks.
@@ -182,17 +182,6 @@ impl Feed {
             Ok((log, obstacles))
         };
         within(CONNECTING, connect).await
-    }
-
-    /// Whether a load could be made now.
-    pub async fn probe(&self) -> Result<(), Fault> {
-        let endpoint = self.database.endpoint();
-        let mut link = endpoint.connect().await?;
-        let is_file = endpoint.dialect() == Dialect::Sqlite;
-        link.script(if is_file { "SELECT 1 FROM sqlite_schema LIMIT 1" } else { "SELECT 1" })
-            .await?;
-        link.close().await;
-        Ok(())
     }
 
     async fn new_log(self: &Arc<Self>) -> Result<Box<dyn Log>, Fault> {

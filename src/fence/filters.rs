@@ -63,21 +63,28 @@ impl Fences {
         }
     }
 
-    fn with_filter(&self, route: RouteId, now: Moment, test: impl Fn(&Filter) -> bool) -> bool {
+    /// The feed has shown that the filter lacks no key, so it is good until `deadline`.
+    pub fn extend_filter(&self, route: RouteId, deadline: Moment) {
+        if let Some((_, stamp)) = &mut self.routes[route.index()].filter.0.write().serving {
+            stamp.deadline = stamp.deadline.max(deadline);
+        }
+    }
+
+    /// The route's filter, if it will still be good at `moment`.
+    pub fn filter(&self, route: RouteId, moment: Moment) -> Option<Arc<Filter>> {
         let filters = self.routes[route.index()].filter.0.read();
-        (filters.serving.as_ref()).is_some_and(|(filter, stamp)| {
-            test(filter) && self.gate(route, false).keeps(*stamp, now)
-        })
+        let (filter, stamp) = filters.serving.as_ref()?;
+        self.gate(route, false).keeps(*stamp, moment).then(|| filter.clone())
     }
 
     pub fn is_known_absent(&self, place: Place, now: Moment) -> bool {
-        !place.irregular
-            && self.is_serving(place.route, now)
-            && self.with_filter(place.route, now, |it| !it.may_hold(place.identity))
-    }
-
-    /// Whether the route has a filter with room left that will still be good at `moment`.
-    pub fn has_filter_at(&self, route: RouteId, moment: Moment) -> bool {
-        self.with_filter(route, moment, |filter| !filter.is_full())
+        if place.irregular || !self.is_serving(place.route, now) {
+            return false;
+        }
+        let filters = self.routes[place.route.index()].filter.0.read();
+        let rejecting = filters.serving.iter().find(|(filter, stamp)| {
+            !filter.may_hold(place.identity) && self.gate(place.route, false).keeps(*stamp, now)
+        });
+        rejecting.inspect(|(filter, _)| filter.note_reject()).is_some()
     }
 }

@@ -2,6 +2,7 @@
 //! goes on when a client leaves.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
 use tokio::sync::SetOnce;
 
@@ -9,8 +10,16 @@ use crate::clock::Moment;
 use crate::error::Result;
 use crate::key::Key;
 use crate::local::Entry;
+use crate::value::Packed;
 
 const NOT_STARTED: u64 = u64::MAX;
+
+/// What a query has found for one key.
+pub struct Loaded {
+    pub value: Packed,
+    pub deadline: Moment,
+    pub refresh_lead: Duration,
+}
 
 pub struct Load {
     pub key: Key,

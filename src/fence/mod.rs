@@ -18,6 +18,7 @@ mod load;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use dashmap::DashMap;
 use dashmap::mapref::entry::Entry as MapEntry;
@@ -26,13 +27,12 @@ use smallvec::SmallVec;
 use filters::FilterSlot;
 pub use filters::Scan;
 use gate::Gate;
-pub use load::Load;
+pub use load::{Load, Loaded};
 
 use crate::clock::Moment;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::key::{ByIdentity, Identity, Key, Place, RouteId, Scope};
 use crate::local::{Entry, Stamp, Tier};
-use crate::value::Packed;
 
 /// Whoever raised a set of fences.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,6 +73,8 @@ pub enum Joined {
     Shared(Arc<Load>),
     /// The caller must see it run and [`Fences::finish`] it.
     Started(Arc<Load>),
+    /// It would take a new load, which was not allowed.
+    Refused,
 }
 
 impl Fences {
@@ -125,6 +127,20 @@ impl Fences {
     #[inline]
     pub fn serves(&self, entry: &Entry, place: Place, text: &[u8], now: Moment) -> bool {
         entry.route() == place.route && entry.key() == text && self.is_live(entry, now)
+    }
+
+    /// Whether what a load finds now would be stored.
+    pub fn is_open(&self, route: RouteId, now: Moment) -> bool {
+        let gate = self.gate(route, false);
+        gate.is_open(gate.generation(), now)
+    }
+
+    /// The entry, if all that keeps it from being a hit is that it expired within `grace`.
+    pub fn stale(&self, key: &Key, now: Moment, grace: Duration) -> Option<Entry> {
+        let (reader, is_serving) = (self.tier.reader(), self.is_serving(key.place.route, now));
+        let is_good =
+            |it: &Entry| is_serving && self.serves(it, key.place, &key.text, now.before(grace));
+        reader.get(key.place.identity).filter(|it| is_good(it)).map(|entry| entry.clone())
     }
 
     /// After `moment`, every key of the route counts as fenced. For leases and heartbeats.
@@ -183,21 +199,37 @@ impl Fences {
     }
 
     /// For a reader that missed at `now` and will wait until `deadline`.
-    pub fn join(&self, place: Place, text: &[u8], now: Moment, deadline: Moment) -> Joined {
+    pub fn join(
+        &self,
+        place: Place,
+        text: &[u8],
+        now: Moment,
+        deadline: Moment,
+        may_start: impl FnOnce() -> bool,
+    ) -> Joined {
         let slot = self.slots.entry(place.identity);
         let reader = self.tier.reader();
         if let Some(entry) = reader.get(place.identity).filter(|e| self.serves(e, place, text, now))
         {
             return Joined::Stored(entry.clone());
         }
-        let mut slot = slot.or_insert_with(|| Slot::new(place));
-        if let Some(load) = self.shareable(&slot, place, text, now).next() {
+        if let MapEntry::Occupied(slot) = &slot
+            && let Some(load) = self.shareable(slot.get(), place, text, now).next()
+        {
             load.extend_deadline(deadline);
             return Joined::Shared(load.clone());
         }
-        let load = Arc::new(Load::new(Key { place, text: text.into() }, deadline));
-        slot.loads.push(Tracked { load: load.clone(), void: false });
-        Joined::Started(load)
+        if !may_start() {
+            return Joined::Refused;
+        }
+        let key = Key { place, text: text.into() };
+        Joined::Started(slot.or_insert_with(|| Slot::new(place)).add_load(key, deadline))
+    }
+
+    /// A load for a key that may have an entry, unless it has a load or a fence.
+    pub fn reload(&self, key: Key, deadline: Moment) -> Option<Arc<Load>> {
+        let MapEntry::Vacant(vacant) = self.slots.entry(key.place.identity) else { return None };
+        Some(vacant.insert(Slot::new(key.place)).add_load(key, deadline))
     }
 
     /// Joins `load` and no other, if a reader of `text` that arrives now may.
@@ -235,39 +267,63 @@ impl Fences {
         load.start(self.gate(load.key.place.route, load.key.place.irregular).generation());
     }
 
-    /// Stores the answer, with its deadline, if the rules allow, and hands it to the waiters.
-    pub fn finish(&self, load: &Arc<Load>, answer: Result<(Packed, Moment)>, now: Moment) {
-        let generation = load.generation().unwrap_or_default();
-        let answer = answer.map(|(value, deadline)| {
-            self.tier.entry(&load.key, Stamp { deadline, generation }, &value)
+    /// Stores the database's answer if the rules allow, and hands it to the waiters.
+    pub fn finish(&self, load: &Arc<Load>, answer: Result<Loaded>, now: Moment) {
+        let (identity, generation) =
+            (load.key.place.identity, load.generation().unwrap_or_default());
+        let answer = answer.map(|Loaded { value, deadline, refresh_lead }| {
+            let entry = self.tier.entry(&load.key, Stamp { deadline, generation }, &value);
+            entry.refresh_within(refresh_lead);
+            entry
         });
-        let (identity, mut stored) = (load.key.place.identity, None);
-        if let MapEntry::Occupied(mut locked) = self.slots.entry(identity)
-            && let slot = locked.get_mut()
-            && let Some(index) = slot.loads.iter().position(|it| Arc::ptr_eq(&it.load, load))
-        {
-            let tracked = slot.loads.swap_remove(index);
-            if let Ok(entry) = &answer
-                && now < entry.stamp().deadline
-                && self.is_undisturbed(slot, &tracked, generation, now)
+        let (mut stored, mut is_outdated) = (None, false);
+        self.retire(load, |slot, tracked| match &answer {
+            Ok(entry)
+                if now < entry.stamp().deadline
+                    && self.is_undisturbed(slot, tracked, generation, now) =>
             {
                 #[cfg(test)]
                 self.before_store.get().inspect(|hook| hook(self));
                 self.tier.put(entry);
                 stored = Some(entry);
             }
-            if slot.is_idle() {
-                locked.remove();
-            }
-        }
+            // An older entry must not come back after this answer, when the database fails.
+            _ => is_outdated = !tracked.void && self.tier.take(identity),
+        });
         stored.inspect(|entry| self.tier.admit(entry));
+        if is_outdated {
+            self.tier.forget(identity);
+        }
         load.answer(answer);
+    }
+
+    /// For a load that the database has not answered.
+    pub fn fail(&self, load: &Arc<Load>, error: Error) {
+        self.retire(load, |_, _| {});
+        load.answer(Err(error));
+    }
+
+    /// `conclude` runs under the key's lock.
+    fn retire(&self, load: &Arc<Load>, conclude: impl FnOnce(&Slot, &Tracked)) {
+        self.slots.remove_if_mut(&load.key.place.identity, |_, slot| {
+            if let Some(index) = slot.loads.iter().position(|it| Arc::ptr_eq(&it.load, load)) {
+                let tracked = slot.loads.swap_remove(index);
+                conclude(slot, &tracked);
+            }
+            slot.is_idle()
+        });
     }
 }
 
 impl Slot {
     fn new(place: Place) -> Slot {
         Slot { route: place.route, fences: 0, loads: SmallVec::new() }
+    }
+
+    fn add_load(&mut self, key: Key, deadline: Moment) -> Arc<Load> {
+        let load = Arc::new(Load::new(key, deadline));
+        self.loads.push(Tracked { load: load.clone(), void: false });
+        load
     }
 
     fn is_idle(&self) -> bool {

@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicBool;
 
 use super::*;
 use crate::key::KeyText;
+use crate::value::Packed;
 
 const ROUTE: RouteId = RouteId(0);
 const PLACE: Place = Place { route: ROUTE, identity: 0x9e37_79b9_7f4a_7c15, irregular: false };
@@ -18,7 +19,7 @@ fn fences() -> Fences {
 
 impl Fences {
     fn miss(&self) -> Joined {
-        self.join(PLACE, b"k", NOW, LATER)
+        self.join(PLACE, b"k", NOW, LATER, || true)
     }
 
     fn queued(&self) -> Arc<Load> {
@@ -33,7 +34,8 @@ impl Fences {
     }
 
     fn answer(&self, load: &Arc<Load>) {
-        self.finish(load, Ok((Packed::string(b"v".to_vec()), LATER)), NOW);
+        let value = Packed::string(b"v".to_vec());
+        self.finish(load, Ok(Loaded { value, deadline: LATER, refresh_lead: Duration::ZERO }), NOW);
     }
 
     fn hits_at(&self, now: Moment) -> bool {
@@ -166,9 +168,9 @@ fn past_serve_until_every_key_counts_as_fenced() {
 fn another_spelling_shares_neither_load_nor_entry() {
     let fences = fences();
     let load = fences.running();
-    assert!(matches!(fences.join(PLACE, b"K", NOW, LATER), Joined::Started(_)));
+    assert!(matches!(fences.join(PLACE, b"K", NOW, LATER, || true), Joined::Started(_)));
     fences.answer(&load);
-    assert!(!matches!(fences.join(PLACE, b"K", NOW, LATER), Joined::Stored(_)));
+    assert!(!matches!(fences.join(PLACE, b"K", NOW, LATER, || true), Joined::Stored(_)));
 }
 
 /// The scan misses the row in each of these: it commits after the scan's snapshot.
@@ -198,5 +200,47 @@ fn a_route_fence_or_a_broken_scan_leaves_no_filter() {
         fences.end_scan(scan, case != "broken");
         fence_if("fence after").inspect(|owner| _ = fences.lower(*owner));
         assert!(!fences.is_known_absent(PLACE, NOW), "{case}");
+    }
+}
+
+fn key() -> Key {
+    Key { place: PLACE, text: b"k"[..].into() }
+}
+
+/// 1. A refresh reads the old row.
+/// 2. A write is fenced, committed and lowered.
+/// 3. The refresh ends.
+#[test]
+fn a_refresh_is_fenced_like_any_load() {
+    for scope in &SCOPES {
+        let fences = fences();
+        fences.answer(&fences.running());
+        let refresh = fences.reload(key(), LATER).unwrap();
+        fences.start(&refresh);
+        assert!(fences.hits_at(NOW) && fences.reload(key(), LATER).is_none());
+        fences.evict(std::slice::from_ref(scope));
+        fences.answer(&refresh);
+        assert!(!fences.hits_at(NOW), "{scope:?}");
+    }
+}
+
+#[test]
+fn an_expired_entry_is_kept_for_failures_only_while_nothing_contradicts_it() {
+    let (grace, expired) = (Duration::from_secs(1), Moment(2500));
+    for case in ["nothing", "failure", "key", "route", "no lease", "bad row", "too old"] {
+        let fences = fences();
+        fences.answer(&fences.running());
+        let load = fences.reload(key(), LATER).unwrap();
+        fences.start(&load);
+        match case {
+            "failure" => fences.fail(&load, Error::database("down")),
+            "key" | "route" => fences.evict(&SCOPES[usize::from(case == "route")..][..1]),
+            "no lease" => fences.serve_until(ROUTE, LATER),
+            "bad row" => fences.finish(&load, Err(Error::database("two rows")), expired),
+            _ => {}
+        }
+        let now = if case == "too old" { LATER.after(grace) } else { expired };
+        let is_kept = fences.stale(&key(), now, grace).is_some();
+        assert_eq!(is_kept, matches!(case, "nothing" | "failure"), "{case}");
     }
 }

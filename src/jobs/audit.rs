@@ -15,7 +15,6 @@ use crate::error::excerpt;
 use crate::feed::{Status, within};
 use crate::key::{Key, RouteId};
 use crate::local::{Entry, SEGMENTS};
-use crate::route::Routed;
 use crate::sql::{Fault, Session};
 use crate::stats::Throttle;
 use crate::value::Packed;
@@ -143,11 +142,7 @@ impl Audit {
                 none => none.insert(within(*timeout, store.connect()).await?),
             },
         );
-        let keyed = |entry: &Entry| match router.locate(route.db, entry.key()) {
-            Routed::At(place) => Some((Key { place, text: entry.key().into() }, entry.clone())),
-            _ => None,
-        };
-        let keyed: Vec<_> = entries.iter().filter_map(keyed).collect();
+        let keyed: Vec<_> = entries.iter().map(|entry| (entry.to_key(), entry.clone())).collect();
         let keys: Vec<_> = keyed.iter().map(|(key, _)| key).collect();
         let (values, now) = (within(*timeout, session.peek(&keys)).await?, clock.now());
         let differs = |((_, entry), value): &((Key, Entry), _)| match value {

@@ -60,8 +60,8 @@ impl Follower {
     }
 
     pub async fn run(self) {
-        let (lease, feed) = (self.pump.lease.clone(), self.pump.feed.clone());
-        tokio::join!(self.keep_streaming(), lease.bridge_outages(&feed));
+        let lease = self.pump.lease.clone();
+        tokio::join!(self.keep_streaming(), lease.bridge_outages());
     }
 
     async fn keep_streaming(mut self) {

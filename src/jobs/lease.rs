@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::cache::Cache;
 use crate::clock::Moment;
-use crate::feed::{Feed, Status, within};
+use crate::feed::{Status, within};
 use crate::key::RouteId;
 
 const LONGEST_BEAT: Duration = Duration::from_millis(250);
@@ -64,13 +64,11 @@ impl Lease {
 
     /// It grows whenever the database answers anyone.
     fn signs_of_life(&self) -> u64 {
-        self.status.progress()
-            + self.cache.stats.total("db_reads")
-            + self.cache.stats.total("db_commits")
+        self.status.progress() + self.cache.answers()
     }
 
     /// Finds out, before the lease ends, whether a silent feed means a database that is down.
-    pub async fn bridge_outages(&self, feed: &Feed) {
+    pub async fn bridge_outages(&self) {
         let (max_lag, clock) = (self.status.max_lag, self.cache.clock);
         let (mut reached, mut is_down, mut before) = (Moment(0), false, 0);
         loop {
@@ -91,11 +89,10 @@ impl Lease {
                 std::future::pending().await
             };
             let probed = tokio::select! {
-                probed = within((max_lag / 2).max(SHORTEST_PROBE), feed.probe()) => probed,
+                probed = within((max_lag / 2).max(SHORTEST_PROBE), self.cache.store.probe()) => probed,
                 never = meanwhile => never,
             };
-            // One that turns new connections away is up, and may serve those that it has.
-            is_down = keep_serving(probed.is_err_and(|fault| fault.ends_connection()));
+            is_down = keep_serving(probed.is_err());
             before = self.signs_of_life();
             reached = if is_down { reached } else { clock.now() };
         }

@@ -7,6 +7,9 @@ mod lease;
 mod pump;
 mod sweep;
 mod tracking;
+mod warm;
+
+use std::time::Duration;
 
 pub use audit::Audit;
 pub use filters::keep_filters_built;
@@ -14,3 +17,7 @@ pub use follow::{Follower, Launch};
 pub use pump::Pump;
 pub use sweep::{sweep_plain_keys, sweep_tier};
 pub use tracking::{expire_tracked_keys, listen_to_upstream};
+pub use warm::Warmer;
+
+/// For a query that counts or lists all the keys of a route.
+const SCAN_TIMEOUT: Duration = Duration::from_secs(600);

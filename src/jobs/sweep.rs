@@ -18,11 +18,20 @@ pub async fn sweep_tier(cache: Arc<Cache>) {
     let mut period = TIER_PERIOD;
     loop {
         sleep(period).await;
-        let (fences, now, started) = (cache.fences.clone(), cache.clock.now(), Instant::now());
-        let sweep = move || fences.tier().sweep(|entry| fences.is_dead(entry, now));
-        _ = tokio::task::spawn_blocking(sweep).await;
+        let started = Instant::now();
+        sweep_tier_once(cache.clone()).await;
+        cache.allowances.forget_quiet_clients();
         period = TIER_PERIOD.max(started.elapsed() * TIER_TIME_SHARE).min(TIER_PERIOD * 60);
     }
+}
+
+pub(super) async fn sweep_tier_once(cache: Arc<Cache>) {
+    let sweep = move || {
+        let (Cache { fences, router, .. }, now) = (&*cache, cache.clock.now());
+        let grace = |route| router.route(route).lifetime.stale_if_error;
+        fences.tier().sweep(|entry| fences.is_dead(entry, now.before(grace(entry.route()))));
+    };
+    _ = tokio::task::spawn_blocking(sweep).await;
 }
 
 pub async fn sweep_plain_keys(keyspace: Arc<Keyspace>, clock: Clock) {

@@ -1,13 +1,14 @@
 //! One loaded key: its exact text, its value and its stamp, in a single allocation.
 
 use std::num::NonZeroU64;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 use triomphe::ThinArc;
 
 use crate::clock::Moment;
-use crate::key::{Identity, Key, RouteId};
+use crate::key::{Identity, Key, Place, RouteId};
 use crate::value::{Found, Layout, Packed, Value};
 
 /// What an entry costs beyond its key and value: its header, the index and moka's bookkeeping.
@@ -28,6 +29,8 @@ pub(super) struct Header {
     expiry: Option<NonZeroU64>,
     key_bytes: u32,
     serial: u32,
+    /// A hit this near the deadline has it reloaded. 0 once one has.
+    refresh_lead_ms: AtomicU32,
     layout: Layout,
     route: RouteId,
     irregular: bool,
@@ -46,6 +49,7 @@ impl Entry {
             expiry: value.expiry.and_then(|expiry| NonZeroU64::new(expiry.0)),
             key_bytes: key.text.len() as u32,
             serial,
+            refresh_lead_ms: AtomicU32::new(0),
             layout: value.layout,
             route: key.place.route,
             irregular: key.place.irregular,
@@ -100,8 +104,34 @@ impl Entry {
         Packed { layout: *layout, bytes, expiry: expiry.map(|expiry| Moment(expiry.get())) }
     }
 
+    pub fn to_key(&self) -> Key {
+        let Header { route, identity, irregular, .. } = *self.header();
+        Key { place: Place { route, identity, irregular }, text: self.key().into() }
+    }
+
     pub fn expire_by(&self, deadline: Moment) {
-        self.header().deadline.fetch_min(deadline.0, Relaxed);
+        if deadline.0 < self.header().deadline.fetch_min(deadline.0, Relaxed) {
+            self.refresh_within(Duration::ZERO);
+        }
+    }
+
+    /// Whether its row's own expiry has passed.
+    pub fn has_lapsed(&self, now: Moment) -> bool {
+        self.header().expiry.is_some_and(|expiry| expiry.get() <= now.0)
+    }
+
+    pub fn refresh_within(&self, lead: Duration) {
+        self.header()
+            .refresh_lead_ms
+            .store(lead.as_millis().try_into().unwrap_or(u32::MAX), Relaxed);
+    }
+
+    /// True for one of the hits that come near the deadline.
+    #[inline]
+    pub fn claims_refresh(&self, now: Moment) -> bool {
+        let lead = &self.header().refresh_lead_ms;
+        now.0 + u64::from(lead.load(Relaxed)) >= self.stamp().deadline.0
+            && lead.swap(0, Relaxed) != 0
     }
 
     #[inline]
@@ -119,8 +149,12 @@ impl Entry {
     }
 
     pub(super) fn weight(&self) -> u32 {
+        Entry::weight_of(self.size())
+    }
+
+    pub fn weight_of(size: usize) -> u32 {
         // An allocator rounds a block up by as much as a quarter, and its pages are seldom full.
-        (self.size() + self.size() / 3 + OVERHEAD_BYTES).try_into().unwrap_or(u32::MAX)
+        (size + size / 3 + OVERHEAD_BYTES).try_into().unwrap_or(u32::MAX)
     }
 
     pub(super) fn serial(&self) -> u32 {

@@ -25,7 +25,7 @@ struct Ticket {
 pub struct Judge {
     shelf: Arc<Shelf>,
     moka: Cache<Identity, Ticket, ByIdentity>,
-    capacity: u64,
+    pub capacity: u64,
     is_sitting: AtomicBool,
     /// Since it began to sit.
     admitted_bytes: AtomicU64,

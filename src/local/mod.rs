@@ -105,6 +105,11 @@ impl Tier {
         self.judge.catch_up();
     }
 
+    /// What can still be stored before anything is evicted.
+    pub fn room_bytes(&self) -> u64 {
+        self.judge.capacity.saturating_sub(self.used_bytes())
+    }
+
     pub fn entry_count(&self) -> usize {
         self.shelf.index.count()
     }

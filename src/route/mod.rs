@@ -40,6 +40,7 @@ pub struct Route {
     pub lifetime: Lifetime,
     pub powers: Powers,
     pub bloom: bool,
+    pub warm: bool,
     pub min: Option<i64>,
     /// On an aside route, whose keys are plain: the delay before the second delete.
     pub settle: Option<Duration>,
@@ -51,6 +52,8 @@ pub struct Lifetime {
     pub ttl: Duration,
     pub jitter: f64,
     pub null_ttl: Duration,
+    pub refresh: bool,
+    pub stale_if_error: Duration,
 }
 
 /// What a route may do to rows.
@@ -62,6 +65,8 @@ pub struct Powers {
     pub deletes: bool,
     /// A write can lock its row, or rule out another's insert, before it looks at the value.
     pub locks_rows: bool,
+    /// Its keys are a table's rows, so that no key appears but by a write.
+    pub mirrors_table: bool,
 }
 
 impl Lifetime {
@@ -72,6 +77,12 @@ impl Lifetime {
             return Moment::NEVER;
         }
         started.after(longest.mul_f64(1.0 - self.jitter * fastrand::f64()))
+    }
+
+    /// For how long before the end of an entry's life a hit has it reloaded.
+    pub fn refresh_lead(&self, life: Duration, query_time: Duration) -> Duration {
+        let spread = life.mul_f64(0.2 + 0.15 * fastrand::f64());
+        if self.refresh { spread.max(query_time * 3).min(life / 2) } else { Duration::ZERO }
     }
 }
 
@@ -200,6 +211,8 @@ impl Route {
                 ttl: Duration::from_secs(300),
                 jitter: 0.0,
                 null_ttl: Duration::from_secs(30),
+                refresh: true,
+                stale_if_error: Duration::ZERO,
             },
             powers: Powers {
                 is_table: true,
@@ -207,8 +220,10 @@ impl Route {
                 counts: true,
                 deletes: true,
                 locks_rows: true,
+                mirrors_table: true,
             },
             bloom: false,
+            warm: false,
             min: None,
             settle: None,
             seed: RandomState::default(),

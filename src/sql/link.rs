@@ -19,6 +19,8 @@ pub type RowSink<'a> = &'a mut (dyn FnMut(Row) + Send);
 
 /// Statements come in a few batch sizes for each route.
 pub const CACHED_STATEMENTS: usize = 256;
+/// A long result must leave clients their turns.
+const ROWS_A_TURN: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub enum Param {
@@ -128,11 +130,15 @@ pub async fn drain<'c, 'q, DB: sqlx::Database>(
     affected: fn(&DB::QueryResult) -> u64,
     each: RowSink<'_>,
 ) -> sqlx::Result<u64> {
-    let (mut results, mut matched) = (connection.fetch_many(query), 0);
+    let (mut results, mut matched, mut rows) = (connection.fetch_many(query), 0, 0);
     while let Some(result) = results.try_next().await? {
         match result {
             Either::Left(done) => matched += affected(&done),
             Either::Right(row) => decode(&row, each)?,
+        }
+        rows += 1;
+        if rows % ROWS_A_TURN == 0 {
+            tokio::task::yield_now().await;
         }
     }
     Ok(matched)

@@ -29,6 +29,7 @@ pub use plan::{Survey, Watched};
 pub use session::Database;
 pub use sqlite::create_database as create_sqlite;
 pub use store::{
-    Commit, Locking, Pending, Session, SessionId, Staged, Step, Store, TransactionId, Values,
+    Commit, Listing, Locking, Pending, Session, SessionId, Staged, Step, Store, TransactionId,
+    Values,
 };
 pub use template::Template;

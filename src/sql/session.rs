@@ -13,13 +13,13 @@ use super::link::{Endpoint, Link, Row, texts};
 use super::plan::{KeyScan, Plan, Survey, plan};
 use super::stage::Stage;
 use super::{
-    Commit, Fault, FaultKind, Locking, Pending, Session, SessionId, Staged, Store, TransactionId,
-    Values,
+    Commit, Fault, FaultKind, Listing, Locking, Pending, Session, SessionId, Staged, Store,
+    TransactionId, Values,
 };
 use crate::clock::Clock;
 use crate::config::{Config, Problem, RouteConfig};
 use crate::error::Error;
-use crate::key::{Key, Place, RouteId};
+use crate::key::{Key, RouteId};
 use crate::route::{Collector, Image, Router};
 use crate::stats::Stats;
 
@@ -121,14 +121,32 @@ impl Store for Database {
         Ok(Box::new(Connected { link, database: self.0.clone(), alibi: None }))
     }
 
+    async fn probe(&self) -> Result<(), Fault> {
+        let is_file = self.0.endpoint.dialect() == Dialect::Sqlite;
+        let ask = async {
+            let mut link = self.0.endpoint.connect().await?;
+            link.script(if is_file { "SELECT 1 FROM sqlite_schema LIMIT 1" } else { "SELECT 1" })
+                .await?;
+            Ok(link.close().await)
+        };
+        ask.await.or_else(|fault: Fault| if fault.ends_connection() { Err(fault) } else { Ok(()) })
+    }
+
     fn max_writers(&self) -> usize {
         if self.0.endpoint.dialect() == Dialect::Sqlite { 1 } else { usize::MAX }
     }
 }
 
 impl Planned {
-    fn key_scan(&self, route: RouteId) -> &KeyScan {
-        self.plans[route.index()].keys.as_ref().expect("only a route with `bloom` is scanned")
+    fn key_scan(&self, route: RouteId, listing: Listing) -> Result<&KeyScan, Fault> {
+        let lack = || {
+            Fault::refused(
+                self.router
+                    .route(route)
+                    .refusal("it needs `keys` or `warm`, a query that lists its keys"),
+            )
+        };
+        self.plans[route.index()].keys[listing as usize].as_ref().ok_or_else(lack)
     }
 }
 
@@ -221,8 +239,8 @@ impl Session for Connected {
         self.link.has_ended(transaction).await
     }
 
-    async fn count_keys(&mut self, route: RouteId) -> Result<usize, Fault> {
-        let sql = &self.database.key_scan(route).count;
+    async fn count_keys(&mut self, route: RouteId, listing: Listing) -> Result<usize, Fault> {
+        let sql = &self.database.key_scan(route, listing)?.count;
         let [count] = texts(&mut *self.link, sql, &[]).await?.pop().unwrap_or_default();
         Ok(count.parse().unwrap_or_default())
     }
@@ -230,23 +248,20 @@ impl Session for Connected {
     async fn scan_keys(
         &mut self,
         route: RouteId,
-        each: &mut (dyn FnMut(Place) + Send),
+        listing: Listing,
+        each: &mut (dyn FnMut(Option<Key>) + Send),
     ) -> Result<(), Fault> {
-        let (KeyScan { list, columns, map, .. }, dialect) =
-            (self.database.key_scan(route), self.database.endpoint.dialect());
-        let (route, mut is_complete) = (self.database.router.route(route), true);
+        let KeyScan { list, columns, map, .. } = self.database.key_scan(route, listing)?;
+        let (route, dialect) =
+            (self.database.router.route(route), self.database.endpoint.dialect());
         let mut each_row = |mut row: Row| {
             _ = dialect.present(columns, &mut row);
-            match map.key(route, Image::new(columns, &row)).map(|key| key.map(|it| it.place)) {
-                Ok(place) if place.is_none_or(|place| !place.irregular) => {
-                    place.into_iter().for_each(&mut *each)
-                }
-                _ => is_complete = false,
-            }
+            map.key(route, Image::new(columns, &row))
+                .transpose()
+                .into_iter()
+                .for_each(|key| each(key.ok()));
         };
-        self.link.query(list.clone(), Vec::new(), &mut each_row).await?;
-        let cause = "it has a key whose equal spellings only the database knows";
-        if is_complete { Ok(()) } else { Err(Fault::new(FaultKind::Data, cause)) }
+        self.link.query(list.as_str().into(), Vec::new(), &mut each_row).await.map(drop)
     }
 
     async fn close(self: Box<Self>) {

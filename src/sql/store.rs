@@ -4,7 +4,7 @@ use async_trait::async_trait;
 
 use super::Fault;
 use crate::error;
-use crate::key::{Key, Place, RouteId, Scope};
+use crate::key::{Key, RouteId, Scope};
 use crate::op::{Answer, Op};
 use crate::value::Packed;
 
@@ -32,6 +32,13 @@ pub enum Locking {
     NoWait,
 }
 
+/// Which of a route's keys to list.
+#[derive(Clone, Copy)]
+pub enum Listing {
+    All,
+    ToWarm,
+}
+
 /// Lets any connection ask whether a transaction has ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TransactionId(pub String);
@@ -57,6 +64,10 @@ pub struct SessionId(pub String);
 #[async_trait]
 pub trait Store: Send + Sync {
     async fn connect(&self) -> Result<Box<dyn Session>, Fault>;
+
+    /// Fails if the database is down. One that turns a new connection away is up, and may well
+    /// serve those that it has.
+    async fn probe(&self) -> Result<(), Fault>;
 
     /// How many write transactions can make progress at once.
     fn max_writers(&self) -> usize;
@@ -88,12 +99,14 @@ pub trait Session: Send {
     /// True once the transaction is rolled back, or committed and visible.
     async fn has_ended(&mut self, transaction: &TransactionId) -> Result<bool, Fault>;
 
-    async fn count_keys(&mut self, route: RouteId) -> Result<usize, Fault>;
+    async fn count_keys(&mut self, route: RouteId, listing: Listing) -> Result<usize, Fault>;
 
+    /// `each` gets `None` for a row whose key cannot be told.
     async fn scan_keys(
         &mut self,
         route: RouteId,
-        each: &mut (dyn FnMut(Place) + Send),
+        listing: Listing,
+        each: &mut (dyn FnMut(Option<Key>) + Send),
     ) -> Result<(), Fault>;
 
     async fn close(self: Box<Self>);

@@ -4,8 +4,6 @@ use crate::support::{Db, Forebay, Relay, eventually};
 
 on_each_database!(
     misses_and_writes_travel_in_batches,
-    a_filter_keeps_absent_keys_from_the_database,
-    no_key_written_while_filters_are_rebuilt_reads_as_absent,
     an_oversized_value_is_an_error_and_its_batch_goes_on,
 );
 
@@ -46,11 +44,13 @@ mod held {
     }
 }
 
-const ROUTE: &str = "[[route]]\nkey = 't:{id}'\ntable = 't'\ncolumns = ['name']\nwrites = 'through'\ninserts = true\n";
+pub const ROUTE: &str = "[[route]]\nkey = 't:{id}'\ntable = 't'\ncolumns = ['name']\nwrites = 'through'\ninserts = true\n";
 
-fn table(db: &Db, rows: usize) {
+pub fn table(db: &Db, rows: usize) {
     db.run("CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(2000))");
-    db.fill("t", rows);
+    if rows > 0 {
+        db.fill("t", rows);
+    }
 }
 
 /// The first reader hangs up while the query is held.
@@ -114,55 +114,6 @@ fn misses_and_writes_travel_in_batches(db: Db) {
     assert!(replies.iter().all(|reply| reply == "OK"));
     assert!(client.stat("db_commits") < 100);
     assert_eq!(db.run("SELECT count(*) FROM t WHERE name = 'new'"), "2000");
-}
-
-fn a_filter_keeps_absent_keys_from_the_database(db: Db) {
-    table(&db, 50_000);
-    let forebay = Forebay::serve(
-        &db,
-        &format!(
-            r#"{ROUTE}bloom = true
-        [[route]]
-        key = "q:{{id}}"
-        read = "SELECT name FROM t WHERE id = :id"
-        keys = "SELECT id FROM t"
-        format = "rows"
-        depends = {{ t = "q:{{id}}" }}
-        bloom = true
-    "#
-        ),
-    );
-    let mut client = forebay.client();
-    eventually("the filters are built", || client.stat("bloom_filters") == 2);
-    let replies = client.pipeline((100_000..200_000).map(|id| format!("GET t:{id}")));
-    assert!(replies.iter().all(|reply| reply == "nil"));
-    assert!(client.stat("db_loads") <= 1000 && client.stat("bloom_rejects") >= 99_000);
-    let present = client.pipeline((1..=50_000).step_by(17).map(|id| format!("EXISTS t:{id}")));
-    assert!(present.iter().all(|reply| reply == "1"));
-    client.expect(
-        r#"
-        GET q:100000 => []
-        SET t:100000 new => OK
-        MGET t:100000 q:100000 => [new, [{"name":"new"}]]
-    "#,
-    );
-    db.run("INSERT INTO t VALUES (100001, 'direct')");
-    client.expect("FOREBAY.EVICT t:100001 => 0 \n GET t:100001 => direct");
-}
-
-fn no_key_written_while_filters_are_rebuilt_reads_as_absent(db: Db) {
-    table(&db, 100);
-    let forebay = Forebay::serve(&db, &format!("{ROUTE}bloom = true\nttl = '400ms'\n"));
-    let (mut client, mut ids) = (forebay.client(), 101..);
-    for _ in 0..4 {
-        client.call("FLUSHALL");
-        while client.stat("bloom_filters") == 0 {
-            let id = ids.next().unwrap();
-            client.expect(&format!("SET t:{id} new => OK"));
-        }
-        let written = client.pipeline((101..ids.start).map(|id| format!("GET t:{id}")));
-        assert!(written.iter().all(|value| value == "new"));
-    }
 }
 
 fn an_oversized_value_is_an_error_and_its_batch_goes_on(db: Db) {

@@ -32,8 +32,8 @@ fn a_stopped_database_gives_errors_and_is_used_again_when_it_is_back(db: Db) {
     ",
     );
     db.start();
-    eventually("the database is back", || Sql::open(&db.url).is_ok());
-    client.expect("GET t:2 => n2 \n SET t:1 again => OK \n GET t:1 => again");
+    insist(&forebay, "GET t:2", "n2");
+    client.expect("SET t:1 again => OK \n GET t:1 => again");
 
     // Now the connections die while they are idle, and no client is to notice.
     db.stop();
@@ -55,7 +55,7 @@ fn a_frozen_database_gives_errors_and_no_late_write(db: Db) {
     forebay.client().expect(
         "
         GET t:2 => !DBERR within `timeout`
-        SET t:1 late => !DBERR within `timeout`
+        SET t:1 late => !DBERR
         GET t:1 => n1
     ",
     );

@@ -6,14 +6,14 @@ use std::process::{Command, Stdio};
 use crate::clients::on_both_keyspaces;
 use crate::support::{Forebay, Process, Redis, Reply, eventually, free_port, run};
 
-fn tool(name: &str, forebay: &Forebay, arguments: &str) -> Command {
+pub fn tool(name: &str, forebay: &Forebay, arguments: &str) -> Command {
     let mut command = Command::new(name);
     command.args(["-p", &forebay.address.port().to_string()]).args(arguments.split(' '));
     command
 }
 
 /// Reads until `text` has come.
-fn read_until(from: &mut impl Read, text: &str) -> String {
+pub fn read_until(from: &mut impl Read, text: &str) -> String {
     let mut seen = Vec::new();
     while !String::from_utf8_lossy(&seen).contains(text) {
         let mut buffer = [0; 4096];

@@ -134,7 +134,7 @@ fn stats(service: &Service, lines: &mut Lines) {
     lines.add("total_commands_processed", sum(&["commands"]));
     lines.add("rejected_connections", sum(&["refused_connections"]));
     lines.add("keyspace_hits", sum(&["local_hits", "null_hits", "bloom_rejects"]));
-    lines.add("keyspace_misses", sum(&["db_loads", "coalesced"]));
+    lines.add("keyspace_misses", sum(&["misses"]));
 }
 
 fn replication(_: &Service, lines: &mut Lines) {
@@ -168,7 +168,25 @@ fn forebay(service: &Service, lines: &mut Lines) {
     lines.add("routes", cache.router.routes().len());
     lines.add("local_entries", cache.fences.tier().entry_count());
     lines.add("local_bytes", cache.fences.tier().used_bytes());
-    let filtered = cache.router.routes().iter().filter(|it| cache.fences.has_filter_at(it.id, now));
-    lines.add("bloom_filters", filtered.count());
     lines.add("open_fences", cache.fences.open_count());
+    lines.add("queued_loads", cache.queued_loads());
+    lines.add("breaker", if cache.breaker.is_open() { "open" } else { "closed" });
+    lines.add("warming", u8::from(service.warmer.is_busy()));
+    for (number, (client, refused)) in cache.allowances.refused().into_iter().enumerate() {
+        lines.add(
+            format_args!("throttled_client{number}"),
+            format_args!("address={client},refused={refused}"),
+        );
+    }
+    let routes = cache.router.routes().iter().filter(|route| route.bloom);
+    let filters: Vec<_> =
+        routes.filter_map(|it| Some((it, cache.fences.filter(it.id, now)?))).collect();
+    lines.add("bloom_filters", filters.len());
+    for (route, filter) in filters {
+        let (keys, bytes, fill, rate) =
+            (filter.keys(), filter.bytes(), filter.fill(), filter.false_positive_rate());
+        // Clients split the line at these.
+        let name = route.name().replace(|it: char| it.is_control() || ",=".contains(it), "_");
+        lines.add(format_args!("bloom{}", route.id.0), format_args!("route={name},keys={keys},bytes={bytes},fill={fill:.3},false_positive_rate={rate:.5}"));
+    }
 }

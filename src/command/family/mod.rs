@@ -4,6 +4,7 @@ mod clients;
 mod connection;
 mod expiry;
 mod hashes;
+mod hot;
 mod info;
 mod introspection;
 mod keys;

@@ -178,13 +178,12 @@ fn encoding(value: Value) -> &'static str {
 fn object(turn: &mut Turn, args: Args) -> Outcome {
     let (name, now, counts_uses) =
         (subcommand(args), turn.now, turn.service.plain.eviction.counts_uses());
+    let sampled = turn.service.hot_keys.uses(turn.session.db, &args[2], now);
     let describe = |item: &Item, out: &mut Out| match name.as_str() {
         "encoding" => Ok(out.bulk(encoding(item.found().value))),
         "idletime" => Ok(out.count(item.idle_ms(now) as usize / 1000)),
         "freq" if counts_uses => Ok(out.count(item.frequency(now).into())),
-        "freq" => Err(Error::request(
-            "An LFU maxmemory policy is not selected, access frequency not tracked.",
-        )),
+        "freq" => Ok(out.count(sampled as usize)),
         _ => Ok(out.count(1)),
     };
     look(turn, &args[2], describe)

@@ -2,18 +2,23 @@
 
 use tokio::time::timeout;
 
+use super::hot::hotkeys;
 use crate::command::replies::Blocks;
 use crate::command::session::{Outcome, Turn};
 use crate::command::table::{Access, Command, Keys, Run};
-use crate::error::Error;
+use crate::error::{Error, excerpt};
+use crate::glob;
 use crate::resp::Args;
-use crate::route::Routed;
+use crate::route::{Route, Routed};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::new("forebay.evict key [key ...]", -2, "Drops routed keys from the cache, and counts those that were cached.",
         Run::Server(evict)).keys(Keys::All).access(Access::Writes),
     Command::new("forebay.sync", 1, "Waits until all that is committed in SQL shows through this proxy.", Run::Server(sync)),
+    Command::new("forebay.hotkeys [count]", -1, "Lists the busiest keys.", Run::Server(hotkeys)),
+    Command::new("forebay.warm pattern", 2, "Loads the keys of the routes that match.", Run::Server(warm))
+        .access(Access::Rules),
 ];
 
 fn sync(turn: &mut Turn, args: Args) -> Outcome {
@@ -25,6 +30,25 @@ fn sync(turn: &mut Turn, args: Args) -> Outcome {
     };
     turn.defer(Blocks::Everything, args, work, |(), out| Ok(out.ok()));
     Ok(())
+}
+
+fn warm(turn: &mut Turn, args: Args) -> Outcome {
+    let (service, db) = (turn.session.service.clone(), turn.session.db);
+    let is_named = |route: &&Route| {
+        let name = route.name().as_bytes();
+        route.db == db && !route.is_aside() && (*name == args[1] || glob::matches(&args[1], name))
+    };
+    let routes: Vec<_> =
+        service.cache.router.routes().iter().filter(is_named).map(|it| it.id).collect();
+    if routes.is_empty() {
+        let pattern = excerpt(&args[1]);
+        return Err(Error::request(format_args!(
+            "no route that loads keys has a `key` like '{pattern}'"
+        ))
+        .into());
+    }
+    let work = async move { service.warmer.warm(&routes).await };
+    Ok(turn.defer(Blocks::Everything, args, work, |loaded, out| Ok(out.count(loaded))))
 }
 
 fn evict(turn: &mut Turn, args: Args) -> Outcome {

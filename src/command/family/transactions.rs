@@ -140,7 +140,7 @@ impl Turn<'_> {
         let verb = self.admit(command, args)?;
         let (is_refused, confined) = match verb {
             Verb::Own(command) => (
-                matches!(command.name, "hello" | "forebay.sync")
+                matches!(command.name, "hello" | "forebay.sync" | "forebay.warm")
                     || args.is(0, "client") && args.is(1, "tracking")
                     || command.asks_upstream && self.service.upstream.is_some(),
                 None,

@@ -5,6 +5,7 @@
 
 mod dependencies;
 mod inputs;
+mod key_scan;
 mod sql_read;
 mod sql_write;
 mod survey;
@@ -24,16 +25,16 @@ use super::template::Template;
 use super::{Fault, Locking};
 use crate::config::{Config, Format, Problem, RouteConfig};
 use crate::key::RouteId;
-use crate::route::{
-    Column, KeyMap, Kind, Lifetime, PartType, Pattern, Powers, Route, Router, Shape,
-};
+use crate::route::{Column, Kind, Lifetime, PartType, Pattern, Powers, Route, Router, Shape};
 use dependencies::Dependencies;
+pub use key_scan::KeyScan;
 pub use survey::{Survey, Watched};
 
 pub struct Plan {
     /// An aside route has none.
     read: Option<Lookup>,
-    pub keys: Option<KeyScan>,
+    /// By [`super::Listing`].
+    pub keys: [Option<KeyScan>; 2],
     pub writer: Writer,
     /// Locks a table route's row for WATCH.
     pub lock: Option<Lookup>,
@@ -45,14 +46,6 @@ impl Plan {
     pub fn read(&self) -> &Lookup {
         self.read.as_ref().expect("an aside route's keys are never loaded")
     }
-}
-
-/// The query that lists a route's keys.
-pub struct KeyScan {
-    pub count: String,
-    pub list: Arc<str>,
-    pub columns: Vec<Column>,
-    pub map: KeyMap,
 }
 
 /// A route whose read is planned.
@@ -106,7 +99,8 @@ pub async fn plan(catalog: &mut Catalog, config: &Config) -> Result<(Router, Vec
             }
             None => sql_write::writer(catalog, &dependencies, &route, config).await?,
         };
-        let keys = key_scan(catalog, &route, config, table.as_ref()).await?;
+        let keyed = table.as_ref().map(|(table, key)| (&**table, &key[..]));
+        let keys = key_scan::plan(catalog, &route, config, keyed).await?;
         let mut summary = match &read {
             Some(read) => vec![
                 ("format", format!("{:?}", route.shape.format).to_lowercase()),
@@ -120,6 +114,7 @@ pub async fn plan(catalog: &mut Catalog, config: &Config) -> Result<(Router, Vec
         summary.extend(dependencies.describe(&route).map(|line| ("evicted", line)));
         route.powers.locks_rows = writer.locks_rows();
         let lockable = table.filter(|(table, _)| table.view.is_none());
+        route.powers.mirrors_table = lockable.is_some() && config.keys.is_none();
         let lock = lockable.map(|(table, key)| {
             Lookup::of_table(
                 catalog.dialect,
@@ -233,7 +228,8 @@ fn route(
     parts: Vec<PartType>,
     shape: Shape,
 ) -> Route {
-    let RouteConfig { ttl, jitter, null_ttl, db, bloom, min, .. } = *config;
+    let RouteConfig { ttl, jitter, null_ttl, refresh, stale_if_error, db, bloom, min, .. } =
+        *config;
     let is_table = config.table.is_some();
     let powers = Powers {
         is_table,
@@ -241,54 +237,14 @@ fn route(
         counts: config.incr.is_some(),
         deletes: config.deletes_rows(),
         locks_rows: is_table,
+        mirrors_table: false,
     };
-    let (lifetime, seed) = (Lifetime { ttl, jitter, null_ttl }, RandomState::default());
+    let lifetime = Lifetime { ttl, jitter, null_ttl, refresh, stale_if_error };
+    let (warm, seed) = (config.warms(), RandomState::default());
     let settle = config.aside.then_some(config.settle);
-    Route { id, db, pattern, parts, shape, lifetime, powers, bloom, min, settle, seed }
+    Route { id, db, pattern, parts, shape, lifetime, powers, bloom, warm, min, settle, seed }
 }
 
 fn template(catalog: &Catalog, sql: &Spanned<String>) -> Result<Template, Problem> {
     Template::parse(catalog.dialect, sql.get_ref()).blame(sql)
-}
-
-async fn key_scan(
-    catalog: &mut Catalog,
-    route: &Route,
-    config: &RouteConfig,
-    table: Option<&(Arc<Table>, Vec<Column>)>,
-) -> Result<Option<KeyScan>, Problem> {
-    let (source, columns) = match (&config.keys, table) {
-        (Some(sql), _) => {
-            let query = template(catalog, sql)?;
-            if let Some((name, _)) = query.holes().next() {
-                return Err(Problem::at(
-                    sql,
-                    format!("`keys` lists all keys, so it takes no :{name}"),
-                ));
-            }
-            let source = format!("({})", query.text);
-            let columns = catalog.outputs(&format!("SELECT * FROM {source} AS q")).await;
-            (source, key_columns(route, columns.blame(sql)?).blame(sql)?)
-        }
-        (None, Some((table, key))) if route.bloom => (table.sql_name.clone(), key.clone()),
-        _ => return Ok(None),
-    };
-    let dialect = catalog.dialect;
-    let cast = if dialect == super::dialect::Dialect::Postgres { "::text" } else { "" };
-    Ok(Some(KeyScan {
-        count: format!("SELECT count(*){cast} FROM {source} AS q"),
-        list: format!("SELECT {} FROM {source} AS q", dialect.outputs("q", &columns)).into(),
-        map: KeyMap::direct(route.id, columns.iter().map(|column| column.name.clone())),
-        columns,
-    }))
-}
-
-/// One column for each placeholder: by name where all have their namesake, or else in order.
-fn key_columns(route: &Route, columns: Vec<Column>) -> Result<Vec<Column>, String> {
-    let slots = route.pattern.placeholders();
-    let named = slots.iter().map(|slot| columns.iter().find(|it| it.name == slot.name).cloned());
-    let chosen = named.collect::<Option<Vec<_>>>().unwrap_or(columns);
-    (chosen.len() == slots.len()).then_some(chosen).ok_or_else(|| {
-        format!("`keys` must select one column for each placeholder of {}", route.name())
-    })
 }

@@ -8,7 +8,7 @@ mod relay;
 pub use client::{Client, Reply};
 pub use db::{Db, Engine, Sql};
 pub use process::{Process, eventually, free_port, run};
-pub use proxy::{Forebay, check, subcommand};
+pub use proxy::{Forebay, check, config_file, subcommand};
 pub use redis::{Certificates, Cluster, Redis};
 pub use relay::Relay;
 

@@ -15,7 +15,7 @@ pub struct Forebay {
 }
 
 /// `settings` is TOML that follows the lines of `[database]`, or a whole file that has its own.
-fn config_file(db: &Db, settings: &str) -> PathBuf {
+pub fn config_file(db: &Db, settings: &str) -> PathBuf {
     // Long, so that a busy machine fails no test.
     let database = "[database]\nurl = \"$URL\"\ntimeout = \"30s\"\n";
     let head = if settings.contains("[database]") { "" } else { database };
