@@ -6,12 +6,15 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::select_ok;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::Cache;
 use super::lane::within;
 use crate::error::Error;
+use crate::sql::Fault;
 
 const PROBE_PERIOD: Duration = Duration::from_millis(100);
 /// A route that keeps timing out must not bring a flood of probes.
@@ -41,11 +44,24 @@ impl Cache {
         self.stats.total("db_reads") + self.stats.total("db_commits")
     }
 
+    /// On an idle connection as well as a new one: it may be only new ones that fail.
+    async fn probe(&self) -> Result<(), Fault> {
+        let on_idle = async {
+            let mut lane = self.take_connection();
+            lane.ping().await?;
+            Ok(self.put_back(lane))
+        };
+        let either = select_ok([on_idle.boxed(), self.store.probe()]);
+        within(Instant::now() + self.timeout, either).await.map(drop)
+    }
+
     pub(super) async fn run_breaker(&self) {
         loop {
             self.breaker.suspicion.notified().await;
             let answers = self.answers();
-            while let Err(fault) = within(Instant::now() + self.timeout, self.store.probe()).await
+            // For the connections that are busy to show that they work.
+            sleep(PROBE_PERIOD).await;
+            while let Err(fault) = self.probe().await
                 && (self.breaker.is_open() || self.answers() == answers)
             {
                 if !self.breaker.is_open.swap(true, Relaxed) {

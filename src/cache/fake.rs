@@ -24,8 +24,10 @@ pub enum Call {
 #[derive(Clone)]
 pub struct Puppet {
     pub calls: mpsc::UnboundedSender<Call>,
-    /// To probes, which are answered by themselves.
+    /// To pings, which are answered by themselves.
     pub is_down: Arc<AtomicBool>,
+    /// To new connections.
+    pub is_full: Arc<AtomicBool>,
 }
 
 impl Puppet {
@@ -42,11 +44,7 @@ impl Puppet {
 #[async_trait]
 impl Store for Puppet {
     async fn connect(&self) -> Result<Box<dyn Session>, Fault> {
-        Ok(Box::new(self.clone()))
-    }
-
-    async fn probe(&self) -> Result<(), Fault> {
-        if self.is_down.load(SeqCst) { Err(Fault::timeout()) } else { Ok(()) }
+        if self.is_full.load(SeqCst) { Err(Fault::timeout()) } else { Ok(Box::new(self.clone())) }
     }
 
     fn max_writers(&self) -> usize {
@@ -62,6 +60,10 @@ impl Session for Puppet {
 
     async fn stop(&mut self, _: &SessionId) -> Result<(), Fault> {
         Ok(())
+    }
+
+    async fn ping(&mut self) -> Result<(), Fault> {
+        if self.is_down.load(SeqCst) { Err(Fault::timeout()) } else { Ok(()) }
     }
 
     async fn read(&mut self, keys: &[&Key]) -> Result<Values, Fault> {

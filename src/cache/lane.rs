@@ -1,4 +1,4 @@
-//! A task that owns one database connection.
+//! A task that does one job at a time, on the connection that was used last.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -32,6 +32,10 @@ impl Lane {
         }
     }
 
+    pub async fn ping(&mut self) -> Result<(), Fault> {
+        self.0.as_mut().ok_or_else(Fault::timeout)?.ping().await
+    }
+
     /// Closes the connection, which also rolls back what is open on it.
     pub fn discard(&mut self) -> Option<SessionId> {
         self.0.take().map(|session| session.id())
@@ -48,21 +52,33 @@ pub async fn within<T>(
 
 impl Cache {
     pub(super) async fn run_lane(self: Arc<Self>) {
-        let mut lane = Lane::default();
         while let Some(job) = self.next_job().await {
+            let mut lane = self.take_connection();
             match job {
                 Job::Read(route, loads) => {
                     let keys = loads.len();
                     let pace = self.run_loads(&mut lane, route, loads).await;
-                    self.queue.lock().finish_read(route, keys, pace, self.clock.now());
+                    self.put_back(lane);
+                    self.queue.lock().finish_read(route, keys, pace);
                 }
                 Job::Write(mut runs) => {
                     self.run_writes(&mut lane, &mut runs).await;
+                    self.put_back(lane);
                     self.queue.lock().finish_write(runs);
                 }
             }
         }
-        _ = timeout(self.timeout, lane.close()).await;
+        _ = timeout(self.timeout, self.take_connection().close()).await;
+    }
+
+    pub(super) fn take_connection(&self) -> Lane {
+        Lane(self.idle.lock().pop())
+    }
+
+    pub(super) fn put_back(&self, lane: Lane) {
+        let mut idle = self.idle.lock();
+        let has_room = idle.len() < self.connections;
+        idle.extend(lane.0.filter(|_| has_room));
     }
 
     /// The lane's connection, unless the breaker is open.
@@ -72,7 +88,7 @@ impl Cache {
         until: Instant,
     ) -> Result<&'l mut dyn Session, Fault> {
         if self.breaker.is_open() {
-            return Err(Fault { kind: FaultKind::Connection, ..Fault::refused(breaker::OPEN) });
+            return Err(Fault { kind: FaultKind::Statement, ..Fault::refused(breaker::OPEN) });
         }
         lane.open(&*self.store, until).await
     }
@@ -104,8 +120,7 @@ impl Cache {
         }
     }
 
-    /// The lane that worked last has a connection and prepared statements.
     pub(super) fn wake_lane(&self) {
-        self.work.notify_last();
+        self.work.notify_one();
     }
 }

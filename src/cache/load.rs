@@ -93,7 +93,7 @@ impl Cache {
         // The time may be the way to a distant database, which only a larger batch can show.
         let in_time = if took < aim { in_time.max(loads.len() + 1) } else { in_time };
         pace.batch_keys = Some(in_time.min(BATCH_BYTES / value_bytes).clamp(1, MAX_BATCH_KEYS));
-        pace.is_slow = took > aim / 2;
+        pace.slowness = (took > aim / 2).then_some(took);
 
         let (route, now) = (self.router.route(route), self.clock.now());
         let filter = route.bloom.then(|| self.fences.filter(route.id, now)).flatten();

@@ -36,7 +36,7 @@ use crate::error::Error;
 use crate::fence::Fences;
 use crate::key::{Key, Place, Scope};
 use crate::route::Router;
-use crate::sql::{Fault, FaultKind, Store};
+use crate::sql::{Fault, FaultKind, Session, Store};
 use crate::stats::{Stats, Throttle};
 use crate::tracking::{self, ClientId, Tracking};
 use breaker::Breaker;
@@ -76,6 +76,8 @@ pub struct Cache {
     connections: usize,
     refreshes: Refreshes,
     queue: Mutex<Queue>,
+    /// Connections, the latest last: that one has the most statements prepared.
+    idle: Mutex<Vec<Box<dyn Session>>>,
     /// The largest value of each route's last batch.
     value_bytes: Vec<AtomicUsize>,
     work: Notify,
@@ -101,7 +103,7 @@ impl Cache {
         let queue = Mutex::new(Queue::new(&router, connections, store.max_writers(), timeout));
         let value_bytes =
             router.routes().iter().map(|_| AtomicUsize::new(ASSUMED_VALUE_BYTES)).collect();
-        let (work, doubts, fault_log, breaker, refreshes) = Default::default();
+        let (work, doubts, fault_log, breaker, refreshes, idle) = Default::default();
         Arc::new(Cache {
             router,
             fences,
@@ -121,6 +123,7 @@ impl Cache {
             fault_log,
             breaker,
             refreshes,
+            idle,
         })
     }
 
@@ -161,6 +164,11 @@ impl Cache {
         self.fences.evict(&scopes);
         self.announce(&scopes, |_| tracking::author());
         was_cached
+    }
+
+    pub fn shorten_life(&self, key: &Key, deadline: Moment) {
+        self.fences.expire_by(key.place, deadline);
+        self.tracking.routed_changed(key, None);
     }
 
     /// Passes a change that is now visible on to the caches that others keep: the keys of aside

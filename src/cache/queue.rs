@@ -1,15 +1,15 @@
 //! Work that waits for a connection, and which of it goes next.
 //!
 //! The oldest work goes first, but for three rules. One route has half the connections at most, and
-//! so have writes. Reads leave one for writes. A route that is slow, or has a connection already,
-//! leaves some for the routes that are neither.
+//! so have writes. Reads leave one for writes. A route that has a connection already, or is slow
+//! while another slow one has, leaves some for the other routes.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::write::{MAX_BATCH_STEPS, Write};
-use crate::clock::Moment;
+
 use crate::error::Error;
 use crate::fence::Load;
 use crate::key::{ByIdentity, Identity, RouteId};
@@ -35,6 +35,7 @@ pub struct Queue {
     max_writers: usize,
     max_lanes_per_route: usize,
     readers: usize,
+    slow_readers: usize,
     connections: usize,
     /// To scans.
     pub lent: usize,
@@ -52,9 +53,10 @@ struct Reads {
     running: usize,
     /// From how long its last batch took, and how large its values were.
     batch_keys: usize,
-    is_slow: bool,
-    /// Loads have expired in the queue, so until then it takes only what the next batches can.
-    sheds_until: Moment,
+    /// How long its last batch took, if that was long.
+    slowness: Option<Duration>,
+    /// Loads have expired in the queue, so until it runs dry it takes only what half a `timeout` serves.
+    sheds: bool,
 }
 
 /// How a batch of loads went.
@@ -62,7 +64,7 @@ struct Reads {
 pub struct Pace {
     /// For the next one. `None` if nothing was sent.
     pub batch_keys: Option<usize>,
-    pub is_slow: bool,
+    pub slowness: Option<Duration>,
     pub has_expired: bool,
 }
 
@@ -95,8 +97,8 @@ impl Queue {
                 lanes: 0,
                 running: 0,
                 batch_keys,
-                is_slow: false,
-                sheds_until: Moment(0),
+                slowness: None,
+                sheds: false,
             }
         });
         let half = (connections / 2).max(1);
@@ -111,6 +113,7 @@ impl Queue {
             max_writers: half.min(max_writers),
             max_lanes_per_route: half,
             readers: 0,
+            slow_readers: 0,
             connections,
             lent: 0,
             expects_writes: router.routes().iter().any(|route| route.powers.changes_rows()),
@@ -121,14 +124,14 @@ impl Queue {
     }
 
     /// Returns whether a lane should be woken.
-    pub fn push_load(&mut self, load: &Arc<Load>, now: Moment) -> Result<bool, Error> {
+    pub fn push_load(&mut self, load: &Arc<Load>) -> Result<bool, Error> {
         let route = load.key.place.route;
-        let reads = &mut self.reads[route.index()];
-        if now < reads.sheds_until
-            && reads.loads.len() >= self.max_lanes_per_route * reads.batch_keys
-        {
-            reads.sheds_until = now.after(self.timeout);
-            return Err(FULL);
+        let reads = &self.reads[route.index()];
+        if let Some(took) = reads.slowness.filter(|_| reads.sheds) {
+            let rounds = (self.timeout / 2).div_duration_f64(took).max(1.0) as usize;
+            if reads.loads.len() >= rounds * self.max_lanes_per_route * reads.batch_keys {
+                return Err(FULL);
+            }
         }
         // A route that floods the queue leaves each other route a batch.
         if self.queued_loads >= MAX_QUEUED_LOADS && reads.loads.len() >= MAX_BATCH_KEYS {
@@ -215,8 +218,8 @@ impl Queue {
         let worthwhile = if reads.lanes < 2 { reads.running / 2 } else { usize::MAX };
         let for_writes =
             usize::from(self.expects_writes && self.writers == 0 && self.usable_lanes() > 2);
-        let for_others =
-            if reads.is_slow || reads.lanes > 0 { self.connections.div_ceil(8) } else { 0 };
+        let has_had_turn = reads.lanes > 0 || reads.slowness.is_some() && self.slow_readers > 0;
+        let for_others = if has_had_turn { self.connections.div_ceil(8) } else { 0 };
         let spared = if self.readers == 0 { 0 } else { for_writes + for_others };
         reads.lanes < self.max_lanes_per_route
             && self.free_lanes() > spared
@@ -228,6 +231,7 @@ impl Queue {
         let count = reads.loads.len().min(reads.batch_keys);
         (reads.lanes, self.queued_loads) = (reads.lanes + 1, self.queued_loads - count);
         (reads.running, self.readers) = (reads.running + count, self.readers + 1);
+        self.slow_readers += usize::from(reads.slowness.is_some());
         if count == reads.loads.len() {
             self.waiting.retain(|&waiting| waiting != route);
         }
@@ -262,18 +266,16 @@ impl Queue {
         taken
     }
 
-    pub fn finish_read(&mut self, route: RouteId, keys: usize, pace: Pace, now: Moment) {
+    pub fn finish_read(&mut self, route: RouteId, keys: usize, pace: Pace) {
         let reads = &mut self.reads[route.index()];
+        self.slow_readers -= reads.slowness.map_or(0, |_| reads.lanes);
         (reads.running, reads.lanes, self.readers) =
             (reads.running - keys, reads.lanes - 1, self.readers - 1);
         if let Some(batch_keys) = pace.batch_keys {
-            (reads.batch_keys, reads.is_slow) = (batch_keys, pace.is_slow);
+            (reads.batch_keys, reads.slowness) = (batch_keys, pace.slowness);
         }
-        if !reads.is_slow {
-            reads.sheds_until = Moment(0);
-        } else if pace.has_expired {
-            reads.sheds_until = now.after(self.timeout);
-        }
+        self.slow_readers += reads.slowness.map_or(0, |_| reads.lanes);
+        reads.sheds = pace.has_expired || reads.sheds && reads.lanes + reads.loads.len() > 0;
     }
 
     pub fn release(&mut self, run: &mut Run) {

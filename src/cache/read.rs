@@ -66,7 +66,7 @@ impl Cache {
                 load
             }
             Joined::Started(load) => {
-                self.enqueue(&load, now);
+                self.enqueue(&load);
                 load
             }
         };
@@ -81,12 +81,12 @@ impl Cache {
         else {
             return None;
         };
-        self.enqueue(&load, now);
+        self.enqueue(&load);
         Some(load)
     }
 
-    pub(super) fn enqueue(&self, load: &Arc<Load>, now: Moment) {
-        let queued = self.queue.lock().push_load(load, now);
+    pub(super) fn enqueue(&self, load: &Arc<Load>) {
+        let queued = self.queue.lock().push_load(load);
         match queued {
             Ok(true) => self.wake_lane(),
             Ok(false) => {}

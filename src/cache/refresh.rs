@@ -19,10 +19,12 @@ const LONGEST_GATHERING: Duration = Duration::from_secs(1);
 /// Past this, keys are left to expire.
 const MAX_KEYS: usize = 65_536;
 
+/// Keys, each with its entry's deadline, and when they must go.
+type Gathered = (Vec<(Key, Moment)>, Option<Moment>);
+
 #[derive(Default)]
 pub struct Refreshes {
-    /// With when they must go.
-    gathered: Mutex<(Vec<Key>, Option<Moment>)>,
+    gathered: Mutex<Gathered>,
     hastened: Notify,
 }
 
@@ -31,7 +33,7 @@ impl Cache {
     pub(super) fn refresh_soon(&self, entry: &Entry, now: Moment) {
         let left = Duration::from_millis(entry.stamp().deadline.millis_since(now));
         let (keys, due) = &mut *self.refreshes.gathered.lock();
-        keys.extend((keys.len() < MAX_KEYS).then(|| entry.to_key()));
+        keys.extend((keys.len() < MAX_KEYS).then(|| (entry.to_key(), entry.stamp().deadline)));
         let own = if keys.len() < MAX_BATCH_KEYS {
             now.after((left / 4).min(LONGEST_GATHERING))
         } else {
@@ -54,16 +56,15 @@ impl Cache {
                 }
                 Some(_) => {
                     let (keys, _) = std::mem::take(&mut *gathered.lock());
-                    let may_load = |key: &Key| {
+                    let may_load = |(key, _): &(Key, Moment)| {
                         !self.breaker.is_open() && self.fences.is_open(key.place.route, now)
                     };
-                    let loads = keys
-                        .into_iter()
-                        .filter(may_load)
-                        .filter_map(|key| self.fences.reload(key, self.deadline(now)));
+                    let loads = keys.into_iter().filter(may_load).filter_map(|(key, expiry)| {
+                        self.fences.reload(key, expiry, self.deadline(now))
+                    });
                     self.stats
                         .refreshes
-                        .increment(loads.inspect(|load| self.enqueue(load, now)).count() as u64);
+                        .increment(loads.inspect(|load| self.enqueue(load)).count() as u64);
                     tokio::task::yield_now().await;
                 }
             }

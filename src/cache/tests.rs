@@ -3,7 +3,6 @@
 mod shield;
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
@@ -26,7 +25,7 @@ const CLIENT: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 struct Rig {
     cache: Arc<Cache>,
     calls: mpsc::UnboundedReceiver<Call>,
-    is_down: Arc<AtomicBool>,
+    puppet: Puppet,
 }
 
 struct Staging(Vec<Key>, Locking, oneshot::Sender<std::result::Result<Staged, Fault>>);
@@ -60,9 +59,10 @@ impl Rig {
         let routes = [0, 1, 2, 3, 4].map(|id| {
             Route::for_test(id.into(), &format!("{}{{id}}", char::from(b'a' + id)), &Kind::INT64)
         });
-        let is_down = Arc::<AtomicBool>::default();
+
         let (fences, (puppet, calls)) =
             (Arc::new(Fences::new(Tier::new(1 << 20), routes.len())), mpsc::unbounded_channel());
+        let puppet = Puppet { calls: puppet, is_down: Arc::default(), is_full: Arc::default() };
         let (router, clock) = (Arc::new(Router::new(routes.into(), Vec::new())), Clock::start());
         let plain = Arc::new(Keyspace::new(0, Default::default(), Arc::default()));
         let cache = Cache::new(Parts {
@@ -72,14 +72,14 @@ impl Rig {
             router,
             fencing: fencing(fences.clone()),
             fences,
-            store: Arc::new(Puppet { calls: puppet, is_down: is_down.clone() }),
+            store: Arc::new(puppet.clone()),
             clock,
             stats: Arc::default(),
             connections: 4,
             timeout: TIMEOUT,
         });
         tokio::spawn(cache.clone().run());
-        Rig { cache, calls, is_down }
+        Rig { cache, calls, puppet }
     }
 
     fn key(&self, text: &str) -> Key {

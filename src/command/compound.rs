@@ -331,10 +331,8 @@ impl Turn<'_> {
             Part::Plain(_) if let Some(reply) = results.replies.pop_front() => {
                 Ok(Answer::Integer(Raw(&reply).ok()?.integer()))
             }
-            Part::Read(place, Some(ref op)) => {
-                let answer = self.value_of(db, key, &part, results)?.shorten_life(op);
-                self.service.cache.tracking.routed_changed(&Key { place, text: key.into() }, None);
-                answer
+            Part::Read(_, Some(ref op)) => {
+                self.value_of(db, key, &part, results)?.shorten_life(&self.service.cache, op)
             }
             part => self.apply_here(db, key, &part),
         }

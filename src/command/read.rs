@@ -57,10 +57,12 @@ impl Held {
     }
 
     /// On a read-only route, a new deadline applies to the cached entry, and can only be earlier.
-    pub fn shorten_life(&self, op: &Op) -> Result<Answer> {
+    pub fn shorten_life(&self, cache: &Cache, op: &Op) -> Result<Answer> {
         let decision = op.decide(self.found())?;
-        if let (Held::Entry(entry), Some(deadline)) = (self, decision.deadline) {
-            entry.expire_by(deadline);
+        if let (Held::Entry(entry), Some(deadline)) = (self, decision.deadline)
+            && deadline < entry.stamp().deadline
+        {
+            cache.shorten_life(&entry.to_key(), deadline);
         }
         let is_persist = decision.deadline == Some(Moment::NEVER)
             && matches!(decision.answer, Answer::Integer(_));

@@ -145,12 +145,12 @@ impl Session {
         };
         let has_resolved = self.replies.resolve(cx, note);
         // A remembered load keeps its value alive.
-        if has_resolved
-            && !self.reading.is_empty()
-            && (self.replies.is_idle() || self.reading.len() > 2 * self.loads_kept)
+        let is_idle = self.replies.is_idle();
+        if !self.reading.is_empty()
+            && (is_idle || has_resolved && self.reading.len() > 2 * self.loads_kept)
         {
             self.reading.retain(|_, loads| {
-                loads.retain(|load| load.answered().is_none());
+                loads.retain(|load| !is_idle && load.answered().is_none());
                 !loads.is_empty()
             });
             self.reading.shrink_to(GROUP);

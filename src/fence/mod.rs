@@ -226,10 +226,20 @@ impl Fences {
         Joined::Started(slot.or_insert_with(|| Slot::new(place)).add_load(key, deadline))
     }
 
-    /// A load for a key that may have an entry, unless it has a load or a fence.
-    pub fn reload(&self, key: Key, deadline: Moment) -> Option<Arc<Load>> {
+    /// A load for a key whose entry still ends at `expiry`, unless it has a load or a fence.
+    pub fn reload(&self, key: Key, expiry: Moment, deadline: Moment) -> Option<Arc<Load>> {
         let MapEntry::Vacant(vacant) = self.slots.entry(key.place.identity) else { return None };
+        self.tier.reader().get(key.place.identity).filter(|it| it.stamp().deadline == expiry)?;
         Some(vacant.insert(Slot::new(key.place)).add_load(key, deadline))
+    }
+
+    /// Shortens the life of a key's entry, and keeps a running load from replacing it.
+    pub fn expire_by(&self, place: Place, deadline: Moment) {
+        let mut slot = self.slots.entry(place.identity);
+        if let MapEntry::Occupied(slot) = &mut slot {
+            slot.get_mut().loads.iter_mut().for_each(|it| it.void = true);
+        }
+        self.tier.reader().get(place.identity).inspect(|entry| entry.expire_by(deadline));
     }
 
     /// Joins `load` and no other, if a reader of `text` that arrives now may.

@@ -215,9 +215,9 @@ fn a_refresh_is_fenced_like_any_load() {
     for scope in &SCOPES {
         let fences = fences();
         fences.answer(&fences.running());
-        let refresh = fences.reload(key(), LATER).unwrap();
+        let refresh = fences.reload(key(), LATER, LATER).unwrap();
         fences.start(&refresh);
-        assert!(fences.hits_at(NOW) && fences.reload(key(), LATER).is_none());
+        assert!(fences.hits_at(NOW) && fences.reload(key(), LATER, LATER).is_none());
         fences.evict(std::slice::from_ref(scope));
         fences.answer(&refresh);
         assert!(!fences.hits_at(NOW), "{scope:?}");
@@ -230,7 +230,7 @@ fn an_expired_entry_is_kept_for_failures_only_while_nothing_contradicts_it() {
     for case in ["nothing", "failure", "key", "route", "no lease", "bad row", "too old"] {
         let fences = fences();
         fences.answer(&fences.running());
-        let load = fences.reload(key(), LATER).unwrap();
+        let load = fences.reload(key(), LATER, LATER).unwrap();
         fences.start(&load);
         match case {
             "failure" => fences.fail(&load, Error::database("down")),

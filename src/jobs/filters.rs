@@ -16,7 +16,7 @@ const CHECK_PERIOD: Duration = Duration::from_millis(100);
 /// However often a filter is discarded, scanning takes at most this part of the time.
 const TIME_SHARE: u32 = 10;
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
-/// The feed keeps a filter going this long. A write can bypass the log.
+/// Whatever the feed and `ttl` say, since a write can bypass the log.
 const LONGEST_LIFE: Duration = Duration::from_secs(3600);
 const MIN_CHANGES_TO_RECOUNT: usize = 256;
 
@@ -63,7 +63,6 @@ impl Upkeep<'_> {
     fn follow(&self, feed: &Status) {
         if let Some(proven) = feed.proven()
             && self.route.powers.mirrors_table
-            && self.scanned.elapsed() < LONGEST_LIFE
             && feed.fed_routes().contains(&self.route.id)
         {
             self.cache.fences.extend_filter(self.route.id, proven.after(self.route.lifetime.ttl));
@@ -73,8 +72,11 @@ impl Upkeep<'_> {
     fn need(&mut self) -> Option<Need> {
         // The next filter is built while this one still serves.
         let soon = self.cache.clock.now().after((self.route.lifetime.ttl / 5).min(SCAN_TIMEOUT));
-        let Some(filter) =
-            self.cache.fences.filter(self.route.id, soon).filter(|it| it.fill() <= 1.0)
+        let Some(filter) = self
+            .cache
+            .fences
+            .filter(self.route.id, soon)
+            .filter(|it| it.fill() <= 1.0 && self.scanned.elapsed() < LONGEST_LIFE)
         else {
             return Some(Need::Scan);
         };
@@ -92,12 +94,15 @@ impl Upkeep<'_> {
         let Some(need) = is_due.then(|| self.need()).flatten() else { return };
         let mut loan = cache.borrow().await;
         let outcome = async { self.build(loan.session().await?, need).await }.await;
-        self.not_before = started + started.elapsed() * TIME_SHARE;
         match &outcome {
-            Ok(()) => loan.give_back().await,
+            Ok(()) => {
+                self.not_before = started + (started.elapsed() * TIME_SHARE).min(SCAN_TIMEOUT);
+                loan.give_back().await;
+            }
             Err(fault) => {
                 let is_lasting = fault.kind == FaultKind::Data;
-                self.not_before += if is_lasting { SCAN_TIMEOUT } else { AFTER_FAILURE };
+                self.not_before =
+                    Instant::now() + if is_lasting { SCAN_TIMEOUT } else { AFTER_FAILURE };
                 if !self.has_failed {
                     tracing::warn!(route = self.route.name(), cause = ?fault.detail, "no bloom filter");
                 }

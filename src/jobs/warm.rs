@@ -132,12 +132,19 @@ impl Warming<'_> {
         let mut add = |key: Option<Key>| listed.lock().extend(key);
         let (mut listing, mut is_listed) =
             (session.scan_keys(route, Listing::ToWarm, &mut add), false);
+        // A paused query on SQLite can hold up its writer, so there all that could fit is listed at once.
+        let is_file = self.cache.store.max_writers() == 1;
+        let could_fit = self.cache.fences.tier().capacity_bytes() / u64::from(Entry::weight_of(0));
+        let ahead = if is_file { could_fit as usize } else { KEYS_AHEAD };
         loop {
-            let top_up = poll_fn(|cx| match is_listed || listed.lock().len() >= KEYS_AHEAD {
+            let top_up = poll_fn(|cx| match is_listed || listed.lock().len() >= ahead {
                 true => Poll::Ready(Ok(())),
                 false => listing.as_mut().poll(cx).map_ok(|()| is_listed = true),
             });
             within(SCAN_TIMEOUT, top_up).await?;
+            if is_file {
+                (listing, is_listed) = (Box::pin(async { Ok(()) }), true);
+            }
             let (waiting, fitting) = (listed.lock().len(), self.keys_that_fit());
             self.is_full = waiting > 0 && fitting == 0;
             let count = waiting.min(fitting).min(self.cache.batch_keys(route));

@@ -121,17 +121,6 @@ impl Store for Database {
         Ok(Box::new(Connected { link, database: self.0.clone(), alibi: None }))
     }
 
-    async fn probe(&self) -> Result<(), Fault> {
-        let is_file = self.0.endpoint.dialect() == Dialect::Sqlite;
-        let ask = async {
-            let mut link = self.0.endpoint.connect().await?;
-            link.script(if is_file { "SELECT 1 FROM sqlite_schema LIMIT 1" } else { "SELECT 1" })
-                .await?;
-            Ok(link.close().await)
-        };
-        ask.await.or_else(|fault: Fault| if fault.ends_connection() { Err(fault) } else { Ok(()) })
-    }
-
     fn max_writers(&self) -> usize {
         if self.0.endpoint.dialect() == Dialect::Sqlite { 1 } else { usize::MAX }
     }
@@ -178,6 +167,13 @@ impl Session for Connected {
 
     async fn stop(&mut self, other: &SessionId) -> Result<(), Fault> {
         self.link.stop(other).await
+    }
+
+    async fn ping(&mut self) -> Result<(), Fault> {
+        let is_file = self.database.endpoint.dialect() == Dialect::Sqlite;
+        self.link
+            .script(if is_file { "SELECT 1 FROM sqlite_schema LIMIT 1" } else { "SELECT 1" })
+            .await
     }
 
     async fn read(&mut self, keys: &[&Key]) -> Result<Values, Fault> {

@@ -67,7 +67,14 @@ pub trait Store: Send + Sync {
 
     /// Fails if the database is down. One that turns a new connection away is up, and may well
     /// serve those that it has.
-    async fn probe(&self) -> Result<(), Fault>;
+    async fn probe(&self) -> Result<(), Fault> {
+        let ask = async {
+            let mut session = self.connect().await?;
+            session.ping().await?;
+            Ok(session.close().await)
+        };
+        ask.await.or_else(|fault: Fault| if fault.ends_connection() { Err(fault) } else { Ok(()) })
+    }
 
     /// How many write transactions can make progress at once.
     fn max_writers(&self) -> usize;
@@ -80,6 +87,8 @@ pub trait Session: Send {
 
     /// Ends the server's side of a session that was dropped.
     async fn stop(&mut self, other: &SessionId) -> Result<(), Fault>;
+
+    async fn ping(&mut self) -> Result<(), Fault>;
 
     /// Loads keys of one route.
     async fn read(&mut self, keys: &[&Key]) -> Result<Values, Fault>;

@@ -97,13 +97,14 @@ async fn late_loads_are_dropped_unsent_and_then_excess_is_refused_at_once() {
     let mut rig = Rig::new();
     rig.load_slowly("a0").await;
     let flood: Vec<_> = (1..=9).map(|id| rig.miss(&format!("a{id}"))).collect();
-    let running = [rig.reading("a1").await, rig.reading("a2").await];
+    let (first, second) = (rig.reading("a1").await, rig.reading("a2").await);
     advance(TIMEOUT - Duration::from_millis(5)).await;
-    running.into_iter().for_each(|reading| answer(reading, &["v"]));
+    answer(first, &["v"]);
     assert!(rig.is_quiet().await && flood[2..].iter().all(|it| it.answered().unwrap().is_err()));
 
     let flood = ["a11", "a12", "a13"].map(|key| rig.miss(key));
     assert_eq!(flood[2].answered().unwrap().as_ref().err(), Some(&queue::FULL));
+    answer(second, &["v"]);
     for key in ["a11", "a12"] {
         answer(rig.reading(key).await, &["v"]);
     }
@@ -129,10 +130,11 @@ async fn the_breaker_opens_only_if_a_probe_fails_too_and_closes_when_one_succeed
     let mut rig = Rig::new();
     rig.load("a1", "v").await;
     for is_down in [false, true] {
-        rig.is_down.store(is_down, SeqCst);
+        rig.puppet.is_down.store(is_down, SeqCst);
         let load = rig.miss("a2");
         let _silent = rig.reading("a2").await;
-        assert!(load.wait().await.is_err() && rig.is_quiet().await);
+        assert!(load.wait().await.is_err());
+        sleep(TIMEOUT / 4).await;
         assert_eq!(rig.cache.breaker.is_open(), is_down);
     }
     let (key, [write]) = (rig.key("a3"), rig.run(["a3"]));
@@ -140,7 +142,46 @@ async fn the_breaker_opens_only_if_a_probe_fails_too_and_closes_when_one_succeed
     assert_eq!(refused.err(), Some(breaker::OPEN));
     assert_eq!(rig.cache.written(&write).await, Err(breaker::OPEN));
     assert!(rig.cached("a1").is_some() && rig.is_quiet().await);
-    rig.is_down.store(false, SeqCst);
+    rig.puppet.is_down.store(false, SeqCst);
     sleep(TIMEOUT / 5).await;
     rig.load("a3", "v").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_breaker_stays_closed_while_a_connection_that_it_has_works() {
+    let mut rig = Rig::new();
+    rig.miss("a1");
+    let reading = rig.reading("a1").await;
+    rig.puppet.is_full.store(true, SeqCst);
+    assert!(rig.miss("b1").wait().await.is_err());
+    answer(reading, &["v"]);
+    sleep(TIMEOUT * 2).await;
+    rig.load("b1", "v").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn quick_routes_do_not_starve_a_slow_one() {
+    let mut rig = Rig::new();
+    rig.load_slowly("a0").await;
+    ["b1", "c1", "d1"].iter().for_each(|key| _ = rig.miss(key));
+    let (first, _others) =
+        (rig.reading("b1").await, [rig.reading("c1").await, rig.reading("d1").await]);
+    ["a1", "b2"].iter().for_each(|key| _ = rig.miss(key));
+    answer(first, &["v"]);
+    rig.reading("a1").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refresh_does_not_undo_expire() {
+    for has_begun in [false, true] {
+        let mut rig = Rig::new();
+        rig.load("a1", "old").await;
+        advance(Duration::from_secs(250)).await;
+        rig.cached("a1");
+        let reading = if has_begun { Some(rig.reading("a1").await) } else { None };
+        rig.cache.fences.expire_by(rig.key("a1").place, rig.cache.clock.now().after(TIMEOUT * 5));
+        reading.into_iter().for_each(|reading| answer(reading, &["old"]));
+        sleep(TIMEOUT * 5).await;
+        assert!(rig.cached("a1").is_none() && rig.is_quiet().await);
+    }
 }
