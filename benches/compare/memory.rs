@@ -11,7 +11,7 @@ pub fn run(postgres: &Postgres) {
     let title =
         "Peak resident memory beyond the idle process, after reading ten times `cache.memory`";
     heading(title, &["value", "`cache.memory`", "entries", "peak", "ratio", "target"]);
-    postgres.run("CREATE TABLE ids AS SELECT id FROM generate_series(0, 3400000) id; ALTER TABLE ids ADD PRIMARY KEY (id); ANALYZE ids");
+    postgres.run("CREATE TABLE ids AS SELECT id FROM generate_series(0, 3400000) id; ALTER TABLE ids ADD PRIMARY KEY (id); ALTER PUBLICATION forebay ADD TABLE ids; ANALYZE ids");
     for (bytes, memory, depth) in [
         (100, 32 * MIB, 16),
         (1000, 32 * MIB, 16),
