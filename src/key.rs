@@ -2,6 +2,8 @@
 
 use std::hash::{BuildHasherDefault, Hasher};
 
+use sha2::{Digest, Sha256};
+
 /// A route's position in the configuration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RouteId(pub u16);
@@ -69,4 +71,9 @@ impl Hasher for IdentityHasher {
     fn write_u64(&mut self, identity: u64) {
         self.0 = identity;
     }
+}
+
+/// Unlike an [`Identity`], it is the same in every process.
+pub fn fingerprint(text: &str) -> u64 {
+    u64::from_be_bytes(*Sha256::digest(text).first_chunk().expect("a digest is longer"))
 }

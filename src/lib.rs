@@ -9,7 +9,7 @@
 //! | [`command`] | what each Redis command means, and the order of replies |
 //! | [`jobs`] | background work: the feed pump, the audit, filter builds, warming and expiry sweeps |
 //! | [`cache`] | the steps of a read and of a write |
-//! | [`feed`], [`plain`] | the databases' logs of changes; keys that no route matches |
+//! | [`fleet`], [`feed`], [`plain`] | other proxies and the shared tier; the databases' logs of changes; keys that no route matches |
 //! | [`fence`] | fences and loads in flight |
 //! | [`local`], [`sql`], [`upstream`] | the in-memory tier and its filters; the databases; the link to Redis |
 //! | [`route`] | patterns, column types, and the keys that a changed row affects |
@@ -26,6 +26,7 @@ pub mod config;
 pub mod error;
 pub mod feed;
 pub mod fence;
+pub mod fleet;
 pub mod float;
 pub mod glob;
 pub mod jobs;

@@ -30,6 +30,8 @@ macro_rules! counters {
 counters! {
     /// Reads answered with a cached value.
     local_hits,
+    /// Loads answered by the shared tier.
+    shared_hits,
     /// Reads answered with a remembered absence.
     null_hits,
     /// Reads answered by a filter.
@@ -61,6 +63,10 @@ counters! {
     /// Cached keys that were compared with the database.
     audited,
     audit_mismatches,
+    /// Scripts run in Redis for the fleet.
+    fleet_calls,
+    /// Times that this proxy has joined, and so dropped its tier.
+    fleet_joins,
     commands,
     connections,
     refused_connections,

@@ -104,6 +104,14 @@ impl Packed {
         Found { value: self.view(), deadline: self.expiry.unwrap_or(Moment::NEVER) }
     }
 
+    /// For bytes that another process has packed.
+    pub fn is_well_formed(&self) -> bool {
+        let (Layout::Hash { fields }, mut rest) = (self.layout, &self.bytes[..]) else {
+            return true;
+        };
+        (0..2 * usize::from(fields)).all(|_| take_bulk(&mut rest).is_some()) && rest.is_empty()
+    }
+
     /// A row that is past its expiry is nil.
     #[must_use]
     pub fn at(self, now: Moment) -> Packed {
@@ -182,12 +190,12 @@ pub fn put_bulk(out: &mut Vec<u8>, bytes: &[u8]) {
 }
 
 fn take_bulk<'a>(packed: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let (mut length, mut at) = (0, 1);
+    let (mut length, mut at) = (0usize, 1);
     while let digit @ b'0'..=b'9' = *packed.get(at)? {
-        (length, at) = (length * 10 + usize::from(digit - b'0'), at + 1);
+        (length, at) = (length.checked_mul(10)?.checked_add(usize::from(digit - b'0'))?, at + 1);
     }
-    let (bytes, rest) = packed[at + 2..].split_at(length);
-    *packed = &rest[2..];
+    let (bytes, rest) = packed.get(at + 2..)?.split_at_checked(length)?;
+    *packed = rest.get(2..)?;
     Some(bytes)
 }
 

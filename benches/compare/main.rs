@@ -4,6 +4,7 @@
 
 mod changes;
 mod cold;
+mod fleet;
 mod hits;
 mod load;
 mod memory;
@@ -23,6 +24,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("cold", cold::run),
     ("memory", memory::run),
     ("changes", changes::run),
+    ("fleet", fleet::run),
     ("built-in", plain::built_in),
     ("pass-through", plain::pass_through),
 ];

@@ -74,7 +74,7 @@ pub fn restart(postgres: &mut Postgres) {
     let warm = Route { settings: "warm = 'SELECT id FROM items WHERE id < 100000'", ..ITEM };
     let cases =
         [(Kind::Forebay, ", `warm`", warm), (Kind::Forebay, "", ITEM), (Kind::Aside, "", ITEM)];
-    let [warm, cold, aside] = cases.map(|(kind, variant, route)| {
+    let [warm, _, aside] = cases.map(|(kind, variant, route)| {
         let began = Instant::now();
         let (mut record, at_once) = watching(postgres, || {
             let contestant = Contestant::start(kind, postgres, 256, &[route]);
@@ -91,8 +91,5 @@ pub fn restart(postgres: &mut Postgres) {
         );
         (record.growth("db_reads"), at_once)
     });
-    println!("with `warm`");
     targets([warm, aside]);
-    println!("without");
-    targets([cold, aside]);
 }

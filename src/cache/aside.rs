@@ -122,9 +122,12 @@ impl Asides {
         self.duties.is_empty()
     }
 
-    /// Nobody knows what changed while Forebay was not running.
-    pub async fn catch_up(&self, until: Instant) {
-        self.duties.keys().for_each(|&route| self.changed(&Scope::Route(route)));
+    /// Unless other members were running, nobody knows what has changed before the start.
+    pub async fn catch_up(&self, has_peers: bool, until: Instant) {
+        self.duties
+            .keys()
+            .filter(|_| !has_peers)
+            .for_each(|&route| self.changed(&Scope::Route(route)));
         _ = timeout_at(until, self.confirmed()).await;
         self.has_clients.store(true, Relaxed);
     }

@@ -88,6 +88,14 @@ impl Session for Puppet {
         Ok(self.ask(Call::HasEnded).await)
     }
 
+    async fn outlast_writes(&mut self) -> Result<(), Fault> {
+        unimplemented!("there is no fleet")
+    }
+
+    async fn database_identity(&mut self) -> Result<String, Fault> {
+        unimplemented!("there is no fleet")
+    }
+
     async fn count_keys(&mut self, _: RouteId, _: Listing) -> Result<usize, Fault> {
         unimplemented!("no route here has a filter")
     }

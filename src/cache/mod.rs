@@ -15,6 +15,7 @@ mod queue;
 mod read;
 mod refresh;
 mod settle;
+mod shared;
 mod write;
 
 use std::sync::Arc;
@@ -34,6 +35,7 @@ pub use write::{MAX_BATCH_STEPS, Write};
 use crate::clock::{Clock, Moment};
 use crate::error::Error;
 use crate::fence::Fences;
+use crate::fleet::Fleet;
 use crate::key::{Key, Place, Scope};
 use crate::route::Router;
 use crate::sql::{Fault, FaultKind, Session, Store};
@@ -43,6 +45,7 @@ use breaker::Breaker;
 use queue::Queue;
 use refresh::Refreshes;
 use settle::Doubts;
+use shared::Lookups;
 
 /// Until a route has loaded something.
 const ASSUMED_VALUE_BYTES: usize = 64 << 10;
@@ -54,6 +57,7 @@ pub struct Parts {
     pub store: Arc<dyn Store>,
     pub asides: Asides,
     pub allowances: Allowances,
+    pub fleet: Option<Arc<Fleet>>,
     pub tracking: Arc<Tracking>,
     pub clock: Clock,
     pub stats: Arc<Stats>,
@@ -67,6 +71,7 @@ pub struct Cache {
     pub store: Arc<dyn Store>,
     pub asides: Asides,
     pub allowances: Allowances,
+    pub fleet: Option<Arc<Fleet>>,
     pub tracking: Arc<Tracking>,
     pub clock: Clock,
     pub timeout: Duration,
@@ -75,6 +80,7 @@ pub struct Cache {
     fencing: Arc<dyn Fencing>,
     connections: usize,
     refreshes: Refreshes,
+    lookups: Lookups,
     queue: Mutex<Queue>,
     /// Connections, the latest last: that one has the most statements prepared.
     idle: Mutex<Vec<Box<dyn Session>>>,
@@ -94,6 +100,7 @@ impl Cache {
             store,
             asides,
             allowances,
+            fleet,
             tracking,
             clock,
             stats,
@@ -103,13 +110,14 @@ impl Cache {
         let queue = Mutex::new(Queue::new(&router, connections, store.max_writers(), timeout));
         let value_bytes =
             router.routes().iter().map(|_| AtomicUsize::new(ASSUMED_VALUE_BYTES)).collect();
-        let (work, doubts, fault_log, breaker, refreshes, idle) = Default::default();
+        let (work, doubts, fault_log, breaker, refreshes, idle, lookups) = Default::default();
         Arc::new(Cache {
             router,
             fences,
             store,
             asides,
             allowances,
+            fleet,
             tracking,
             clock,
             timeout,
@@ -124,6 +132,7 @@ impl Cache {
             breaker,
             refreshes,
             idle,
+            lookups,
         })
     }
 
@@ -135,10 +144,12 @@ impl Cache {
         }
         tokio::select! {
             _ = lanes.join_all() => {}
-            () = self.settle_doubts() => {}
-            () = self.run_breaker() => {}
-            () = self.run_refreshes() => {}
+            () = self.support_lanes() => {}
         }
+    }
+
+    async fn support_lanes(&self) {
+        tokio::join!(biased; self.run_lookups(), self.run_refreshes(), self.settle_doubts(), self.run_breaker());
     }
 
     pub fn close(&self) {
@@ -161,12 +172,18 @@ impl Cache {
             .is_some_and(|entry| self.fences.is_live(&entry, now) && entry.value().exists());
         let mut scopes = Vec::new();
         self.router.route(place.route).cover(Key { place, text: key.into() }, &mut scopes);
-        self.fences.evict(&scopes);
+        self.evict_everywhere(&scopes);
         self.announce(&scopes, |_| tracking::author());
         was_cached
     }
 
+    fn evict_everywhere(&self, scopes: &[Scope]) {
+        self.fleet.iter().for_each(|fleet| fleet.evict(scopes));
+        self.fences.evict(scopes);
+    }
+
     pub fn shorten_life(&self, key: &Key, deadline: Moment) {
+        self.fleet.iter().for_each(|fleet| fleet.shorten_life(key, deadline));
         self.fences.expire_by(key.place, deadline);
         self.tracking.routed_changed(key, None);
     }
@@ -193,8 +210,12 @@ impl Cache {
 
     /// Drops the routes of one Redis database, or of all.
     pub fn flush(&self, db: Option<usize>) {
-        let routes = self.router.routes().iter().filter(|it| db.is_none_or(|db| it.db == db));
-        self.fences.evict(&routes.map(|route| Scope::Route(route.id)).collect::<Vec<_>>());
+        let routes = self
+            .router
+            .routes()
+            .iter()
+            .filter(|it| !it.is_aside() && db.is_none_or(|db| it.db == db));
+        self.evict_everywhere(&routes.map(|route| Scope::Route(route.id)).collect::<Vec<_>>());
     }
 
     /// The reply for a fault that a client is to hear of.

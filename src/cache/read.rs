@@ -44,7 +44,7 @@ impl Cache {
             self.stats.bloom_rejects.increment(1);
             return Ok(Miss::Absent);
         }
-        if self.breaker.is_open() {
+        if self.breaker.is_open() && self.fleet.is_none() {
             self.stats.db_rejects.increment(1);
             return self
                 .serve_stale(&Key { place, text: key.into() })
@@ -66,7 +66,7 @@ impl Cache {
                 load
             }
             Joined::Started(load) => {
-                self.enqueue(&load);
+                self.enqueue(&load, now);
                 load
             }
         };
@@ -81,12 +81,22 @@ impl Cache {
         else {
             return None;
         };
-        self.enqueue(&load);
+        self.enqueue(&load, now);
         Some(load)
     }
 
-    pub(super) fn enqueue(&self, load: &Arc<Load>) {
-        let queued = self.queue.lock().push_load(load);
+    pub(super) fn enqueue(&self, load: &Arc<Load>, now: Moment) {
+        if self.fleet.is_none() || !self.lookups.offer(load, now) {
+            self.send_to_database(load);
+        }
+    }
+
+    pub(super) fn send_to_database(&self, load: &Arc<Load>) {
+        let queued = if self.breaker.is_open() {
+            Err(breaker::OPEN)
+        } else {
+            self.queue.lock().push_load(load)
+        };
         match queued {
             Ok(true) => self.wake_lane(),
             Ok(false) => {}

@@ -64,7 +64,7 @@ impl Cache {
                     });
                     self.stats
                         .refreshes
-                        .increment(loads.inspect(|load| self.enqueue(load)).count() as u64);
+                        .increment(loads.inspect(|load| self.enqueue(load, now)).count() as u64);
                     tokio::task::yield_now().await;
                 }
             }

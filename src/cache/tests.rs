@@ -1,6 +1,7 @@
 //! Schedules forced through a puppet database, on a paused clock.
 
 mod shield;
+mod simulation;
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -72,6 +73,7 @@ impl Rig {
             router,
             fencing: fencing(fences.clone()),
             fences,
+            fleet: None,
             store: Arc::new(puppet.clone()),
             clock,
             stats: Arc::default(),
@@ -236,8 +238,14 @@ async fn a_write_whose_fences_cannot_be_raised_is_rolled_back() {
     struct CutOff(Alone);
     #[async_trait]
     impl Fencing for CutOff {
-        async fn raise(&self, owner: Owner, id: &TransactionId, scopes: &[Scope]) -> Result<()> {
-            self.0.raise(owner, id, scopes).await.and(Err(Error::request("cut off")))
+        async fn raise(
+            &self,
+            owner: Owner,
+            id: &TransactionId,
+            scopes: &[Scope],
+            until: tokio::time::Instant,
+        ) -> Result<()> {
+            self.0.raise(owner, id, scopes, until).await.and(Err(Error::request("cut off")))
         }
 
         fn lower(&self, owner: Owner) -> Vec<Scope> {

@@ -176,7 +176,7 @@ impl Cache {
         };
 
         let owner = self.fences.new_owner();
-        let raised = self.fencing.raise(owner, &staged.transaction, &staged.affected).await;
+        let raised = self.fencing.raise(owner, &staged.transaction, &staged.affected, until).await;
         let failure = match raised {
             Err(reply) => Failure::Fatal(reply),
             Ok(()) if !attempt.claim(self.clock.now()) => Failure::Late,

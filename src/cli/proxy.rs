@@ -10,13 +10,14 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::cache::{Allowances, Alone, Asides, Cache, Parts};
+use crate::cache::{Allowances, Alone, Asides, Cache, Fencing, Parts};
 use crate::clock::Clock;
 use crate::command::{Clients, HotKeys, Scripts, Service, SlowLog, Users};
 use crate::config::{Changes, Config, Problem, Tls};
 use crate::feed::{Feed, Status};
 use crate::fence::Fences;
-use crate::jobs::{Audit, Follower, Launch, Pump, Warmer};
+use crate::fleet::{self, Fleet, RedisWire};
+use crate::jobs::{Audit, Follower, Launch, Lease, Pump, Relay, Warmer};
 use crate::local::Tier;
 use crate::plain::{DATABASES, Keyspace};
 use crate::sql::Database;
@@ -37,6 +38,7 @@ pub struct Proxy {
     address: SocketAddr,
     service: Arc<Service>,
     lanes: JoinHandle<()>,
+    membership: Option<(Arc<Relay>, JoinHandle<()>)>,
     /// They end when this is dropped.
     jobs: JoinSet<()>,
 }
@@ -97,14 +99,33 @@ impl Proxy {
             config.cache.plain_eviction,
             tracking.clone(),
         ));
+        let (store, follows) = (
+            Arc::new(feed.database.clone()),
+            *config.database.changes.get_ref() != Changes::Off && !config.routes.is_empty(),
+        );
+        let fleet = upstream.as_ref().filter(|_| config.joins_fleet()).map(|upstream| {
+            Arc::new(Fleet::new(fleet::Parts {
+                member: getrandom::u64().expect("the system has randomness"),
+                prefix: upstream.prefix.clone(),
+                wire: Arc::new(RedisWire::new(upstream.clone())),
+                router: router.clone(),
+                fences: fences.clone(),
+                store: store.clone(),
+                clock,
+                stats: stats.clone(),
+                may_lead: follows,
+            }))
+        });
+        let alone: Arc<dyn Fencing> = Arc::new(Alone(fences.clone()));
         let cache = Cache::new(Parts {
             asides: Asides::new(router.clone(), plain.clone(), upstream.clone(), clock),
             allowances: Allowances::new(config.limits.misses_per_client),
             router,
             tracking,
-            fencing: Arc::new(Alone(fences.clone())),
+            fencing: fleet.clone().map_or(alone, |fleet| fleet),
+            fleet,
             fences,
-            store: Arc::new(feed.database.clone()),
+            store,
             clock,
             stats: stats.clone(),
             connections: config.database.connections,
@@ -133,11 +154,18 @@ impl Proxy {
             address,
             service: Arc::new(service),
             lanes,
+            membership: None,
             jobs: JoinSet::new(),
         };
         proxy.start_jobs();
-        proxy.start_feed(config, feed).await?;
-        proxy.service.cache.asides.catch_up(Instant::now() + START_WAIT).await;
+        let Service { cache, feed: status, .. } = &*proxy.service.clone();
+        let lease = follows.then(|| Arc::new(Lease::new(cache.clone(), status.clone())));
+        proxy.join_fleet(config, &feed, lease.clone()).await?;
+        if let Some(lease) = lease {
+            proxy.start_feed(config, feed, lease).await?;
+        }
+        let has_peers = cache.fleet.as_ref().is_some_and(|fleet| fleet.members() > 1);
+        cache.asides.catch_up(has_peers, Instant::now() + START_WAIT).await;
         // What was scanned before the feed began would be discarded.
         proxy.start_scans().await;
         Ok(proxy)
@@ -163,15 +191,39 @@ impl Proxy {
         self.jobs.spawn(async move { cache.asides.run().await });
     }
 
+    async fn join_fleet(
+        &mut self,
+        config: &Config,
+        feed: &Feed,
+        lease: Option<Arc<Lease>>,
+    ) -> Result<(), Problem> {
+        let Service { cache, feed: status, .. } = &*self.service;
+        let (Some(fleet), Some(redis)) = (&cache.fleet, &config.redis) else { return Ok(()) };
+        let relay = Arc::new(Relay::new(
+            fleet.clone(),
+            cache.clone(),
+            feed.database.clone(),
+            status.clone(),
+            lease,
+        ));
+        self.membership = Some((relay.clone(), tokio::spawn(async move { relay.run().await })));
+        fleet.settle_in(Instant::now() + START_WAIT).await.map_err(|cause| {
+Problem::at(&redis.url, format!("cannot join a fleet through Redis: {cause}; see `prefix` and `share` in [redis]"))
+})
+    }
+
     /// Waits a little for the first heartbeat, so that the first reads are cached.
-    async fn start_feed(&mut self, config: &Config, feed: Arc<Feed>) -> Result<(), Problem> {
-        let setting = *config.database.changes.get_ref();
-        if setting == Changes::Off || config.routes.is_empty() {
-            return Ok(());
-        }
+    async fn start_feed(
+        &mut self,
+        config: &Config,
+        feed: Arc<Feed>,
+        lease: Arc<Lease>,
+    ) -> Result<(), Problem> {
+        let (setting, relay) =
+            (*config.database.changes.get_ref(), self.membership.as_ref().map(|it| it.0.clone()));
         let (cache, status) = (&self.service.cache, &self.service.feed);
-        let pump = Pump::new(feed, cache.clone(), status.clone());
-        let (follower, mut launch) = Follower::new(pump, setting == Changes::Require);
+        let pump = Pump::new(feed, cache.clone(), status.clone(), lease);
+        let (follower, mut launch) = Follower::new(pump, relay, setting == Changes::Require);
         self.jobs.spawn(follower.run());
         self.jobs.spawn(Audit::run(cache.clone(), status.clone(), config.cache.audit));
         _ = launch.wait_for(|launch| *launch != Launch::Inspecting).await;
@@ -196,5 +248,10 @@ impl Proxy {
         server::serve(self.listener, self.tls, self.service, shutdown).await;
         cache.close();
         _ = timeout(cache.timeout, self.lanes).await;
+        if let Some((relay, membership)) = self.membership {
+            relay.hand_over().await;
+            relay.fleet.leave();
+            _ = timeout(fleet::LEASE, membership).await;
+        }
     }
 }

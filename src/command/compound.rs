@@ -268,6 +268,7 @@ impl Turn<'_> {
 
     fn finish_job(&mut self, Job { args, db, plan, .. }: Job, results: &mut Results) -> Outcome {
         let args = args.view();
+        let evicts = matches!(&plan, Plan::ByKey(_, parts) if parts.iter().any(|it| matches!(it, Part::Evict(_))));
         let (command, parts) = match plan {
             Plan::Here(command) => return self.run_own(command, args, Routed::Plain),
             Plan::Upstream(_) => {
@@ -280,6 +281,9 @@ impl Turn<'_> {
             Run::Write(writing) => {
                 let answers: Vec<_> =
                     parts.map(|(at, part)| self.answer_of(db, &args[at], part, results)).collect();
+                if evicts {
+                    self.await_evictions(args);
+                }
                 Ok(writing
                     .reply
                     .write(answers.into_iter().collect::<Result<Vec<_>>>()?, self.out()))

@@ -279,6 +279,18 @@ impl<'a> Turn<'a> {
                     excerpt(&upstream.prefix)
                 )))
             }
+            Some(_)
+                if self
+                    .service
+                    .cache
+                    .fleet
+                    .as_ref()
+                    .is_some_and(|it| it.is_routed_elsewhere(self.session.db, key)) =>
+            {
+                Err(Error::fixed(
+                    "DBERR another proxy of the fleet has a route for this key, which this one lacks",
+                ))
+            }
             _ => Ok(()),
         }
     }

@@ -302,7 +302,25 @@ impl Turn<'_> {
     #[inline]
     pub fn wait_until_idle(&mut self) -> Outcome {
         self.close_batch();
-        if self.session.replies.is_idle() { Ok(()) } else { Err(Halt::Wait) }
+        if self.session.replies.is_idle() || self.is_in_transaction {
+            Ok(())
+        } else {
+            Err(Halt::Wait)
+        }
+    }
+
+    /// Holds the next reply back until the other members have evicted too.
+    pub fn await_evictions(&mut self, args: Args) {
+        let cache = &self.service.cache;
+        if let Some(fleet) = cache.fleet.clone() {
+            let until = cache.clock.instant(cache.deadline(self.now));
+            self.defer(
+                Blocks::Everything,
+                args,
+                async move { Ok(fleet.evicted(until).await) },
+                |(), _| Ok(()),
+            );
+        }
     }
 
     /// Brings what CLIENT LIST shows up to date.

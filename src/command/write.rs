@@ -139,6 +139,9 @@ impl Turn<'_> {
         let apply =
             || keys.clone().zip(&parts).map(|(key, part)| self.apply_here(db, key, part)).collect();
         let answers: Result<Vec<_>> = self.service.plain.atomically(keys.clone(), apply);
+        if parts.iter().any(|part| matches!(part, Part::Evict(_))) {
+            self.await_evictions(args);
+        }
         writing.reply.write(answers?, self.out());
         Ok(())
     }

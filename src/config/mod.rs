@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 pub use redis::{Address, Deployment, Redis};
-pub use route::{Format, RouteConfig, Writes};
+pub use route::{Consistency, Format, RouteConfig, Writes};
 pub use source::{Problem, Source};
 
 const MAX_REQUEST_BYTES: usize = 512 << 20;
@@ -210,6 +210,10 @@ impl Config {
         }
         config.routes.iter().try_for_each(RouteConfig::validate)?;
         Ok(config)
+    }
+
+    pub fn joins_fleet(&self) -> bool {
+        self.redis.as_ref().is_some_and(|redis| redis.share) && !self.routes.is_empty()
     }
 
     fn validate_users(&self) -> Result<(), Problem> {

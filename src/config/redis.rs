@@ -16,6 +16,8 @@ pub struct Redis {
     pub url: Spanned<String>,
     #[serde(default = "default_prefix")]
     pub prefix: Spanned<String>,
+    #[serde(default = "default_share")]
+    pub share: bool,
     pub ca: Option<Spanned<PathBuf>>,
     pub sentinel_password: Option<Secret>,
     #[serde(default = "default_timeout", deserialize_with = "units::wait::<1, _>")]
@@ -53,6 +55,10 @@ fn default_url() -> Spanned<String> {
 
 fn default_prefix() -> Spanned<String> {
     Spanned::new(0..0, "forebay:".into())
+}
+
+fn default_share() -> bool {
+    true
 }
 
 fn default_timeout() -> Duration {

@@ -51,6 +51,8 @@ pub struct RouteConfig {
     #[serde(default, deserialize_with = "units::duration")]
     pub stale_if_error: Duration,
     warm: Option<Spanned<Warm>>,
+    #[serde(default)]
+    pub consistency: Consistency,
     pub expires: Option<Text>,
     pub min: Option<i64>,
 }
@@ -70,6 +72,14 @@ pub enum Writes {
     None,
     Through,
     Behind,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Consistency {
+    #[default]
+    Strong,
+    Eventual,
 }
 
 #[derive(Clone, Deserialize)]
@@ -132,6 +142,18 @@ impl RouteConfig {
 
     pub fn deletes_rows(&self) -> bool {
         is_on(self.deletes.as_ref()) || self.delete.is_some()
+    }
+
+    /// What decides its values, and which changes affect them.
+    pub fn definition(&self) -> String {
+        let sources =
+            [&self.table, &self.read, &self.expires].map(|it| it.as_ref().map(Spanned::get_ref));
+        let depends = self
+            .depends
+            .iter()
+            .flatten()
+            .map(|(table, keys)| (table.get_ref(), keys.get_ref().templates()));
+        format!("{:?}", (self.db, self.key.get_ref(), sources, depends.collect::<Vec<_>>()))
     }
 
     pub fn warms(&self) -> bool {

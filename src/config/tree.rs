@@ -6,13 +6,7 @@ use toml::de::{DeTable, DeValue};
 use super::Problem;
 
 /// Names that the configuration format reserves for features that Forebay lacks, by table.
-/// The value beside a name, if any, asks for what Forebay does anyway, and is accepted.
-const UNSUPPORTED: &[(&str, &str, Option<&str>)] = &[
-    ("", "admin", None),
-    ("redis", "share", Some("false")),
-    ("route", "claims", None),
-    ("route", "consistency", Some("\"strong\"")),
-];
+const UNSUPPORTED: &[(&str, &str)] = &[("", "admin"), ("route", "claims")];
 
 const DEFAULTABLE: &[&str] = &[
     "format",
@@ -28,6 +22,7 @@ const DEFAULTABLE: &[&str] = &[
     "refresh",
     "stale_if_error",
     "warm",
+    "consistency",
 ];
 /// The application fills an aside route's keys, so nothing else applies to one.
 const ASIDE: &[&str] = &["key", "aside", "depends", "db", "settle"];
@@ -89,18 +84,8 @@ fn tables_in<'t, 'a>(value: &'t mut Spanned<DeValue<'a>>) -> Vec<&'t mut DeTable
 }
 
 fn refuse_unsupported(section: &str, table: &mut DeTable) -> Result<(), Problem> {
-    for (_, name, accepted) in UNSUPPORTED.iter().filter(|row| row.0 == section) {
-        let Some((key, value)) = table.remove_entry(*name) else { continue };
-        let written = match value.get_ref() {
-            DeValue::String(text) => format!("{text:?}"),
-
-            DeValue::Boolean(flag) => flag.to_string(),
-            other => other.type_str().to_owned(),
-        };
-        if *accepted != Some(&written) {
-            let only = accepted.map(|value| format!(", except as {value}")).unwrap_or_default();
-            return Err(Problem::at(&key, format!("`{name}` is not supported yet{only}")));
-        }
+    if let Some(name) = table.keys().find(|name| UNSUPPORTED.contains(&(section, name.get_ref()))) {
+        return Err(Problem::at(name, format!("`{name}` is not supported yet")));
     }
     for (name, value) in table.iter_mut().filter(|_| section.is_empty()) {
         let section = if name.get_ref() == "defaults" { "route" } else { name.get_ref() };

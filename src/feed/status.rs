@@ -1,6 +1,6 @@
 //! What connections can ask of the feed: how it is, and to catch up.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -36,6 +36,8 @@ pub struct Status {
     requests: Mutex<Vec<SyncRequest>>,
     pub requested: Notify,
     progress: AtomicU64,
+    /// Whether the last mark left commits fenced that were not visible yet.
+    has_fences: AtomicBool,
 }
 
 impl State {
@@ -46,8 +48,8 @@ impl State {
 
 impl Status {
     pub fn new(max_lag: Duration) -> Status {
-        let (proven, fed, requests, requested, progress) = Default::default();
-        Status { max_lag, proven, fed, requests, requested, progress }
+        let (proven, fed, requests, requested, progress, has_fences) = Default::default();
+        Status { max_lag, proven, fed, requests, requested, progress, has_fences }
     }
 
     pub fn state(&self, now: Moment) -> State {
@@ -84,6 +86,19 @@ impl Status {
 
     pub fn take_requests(&self) -> Vec<SyncRequest> {
         std::mem::take(&mut self.requests.lock())
+    }
+
+    pub fn put_back(&self, requests: impl IntoIterator<Item = SyncRequest>) {
+        self.requests.lock().extend(requests.into_iter().filter(|request| !request.is_closed()));
+        self.requested.notify_one();
+    }
+
+    pub fn has_fences(&self) -> bool {
+        self.has_fences.load(SeqCst)
+    }
+
+    pub fn set_has_fences(&self, has_fences: bool) {
+        self.has_fences.store(has_fences, SeqCst);
     }
 
     /// Waits until all that is committed now has been evicted. It gives up after `patience` in

@@ -12,12 +12,15 @@ const STEP: u64 = 1 << FENCE_BITS;
 
 pub(super) struct Gate {
     generation: AtomicU64,
+    /// By the feed's heartbeats, and by the fleet's lease.
     serve_until: AtomicU64,
+    lease_until: AtomicU64,
 }
 
 impl Default for Gate {
     fn default() -> Gate {
-        Gate { generation: AtomicU64::new(0), serve_until: AtomicU64::new(Moment::NEVER.0) }
+        let [serve_until, lease_until] = [Moment::NEVER.0; 2].map(AtomicU64::new);
+        Gate { generation: AtomicU64::new(0), serve_until, lease_until }
     }
 }
 
@@ -34,6 +37,10 @@ impl Gate {
         self.serve_until.store(moment.0, SeqCst);
     }
 
+    pub fn lease_until(&self, moment: Moment) {
+        self.lease_until.store(moment.0, SeqCst);
+    }
+
     #[inline]
     pub fn generation(&self) -> u64 {
         self.generation.load(SeqCst)
@@ -41,7 +48,7 @@ impl Gate {
 
     #[inline]
     pub fn is_serving(&self, now: Moment) -> bool {
-        now.0 < self.serve_until.load(SeqCst)
+        now.0 < self.serve_until.load(SeqCst).min(self.lease_until.load(SeqCst))
     }
 
     /// Whether no fence stood at `generation`, and none has since.

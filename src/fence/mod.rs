@@ -143,9 +143,14 @@ impl Fences {
         reader.get(key.place.identity).filter(|it| is_good(it)).map(|entry| entry.clone())
     }
 
-    /// After `moment`, every key of the route counts as fenced. For leases and heartbeats.
+    /// After `moment`, every key of the route counts as fenced. For heartbeats.
     pub fn serve_until(&self, route: RouteId, moment: Moment) {
         self.gates(&Scope::Route(route)).iter().for_each(|gate| gate.serve_until(moment));
+    }
+
+    /// As [`Self::serve_until`], for a fleet's lease. The earlier of the two counts.
+    pub fn lease_until(&self, route: RouteId, moment: Moment) {
+        self.gates(&Scope::Route(route)).iter().for_each(|gate| gate.lease_until(moment));
     }
 
     pub fn new_owner(&self) -> Owner {
@@ -275,6 +280,16 @@ impl Fences {
     /// Call just before the load's query is sent.
     pub fn start(&self, load: &Load) {
         load.start(self.gate(load.key.place.route, load.key.place.irregular).generation());
+    }
+
+    /// As [`Self::start`], if no fence stands over the load's key.
+    pub fn start_unfenced(&self, load: &Load, now: Moment) -> bool {
+        let Place { route, irregular, identity } = load.key.place;
+        let (slot, gate) = (self.slots.get(&identity), self.gate(route, irregular));
+        let generation = gate.generation();
+        let is_unfenced =
+            slot.as_ref().is_some_and(|slot| slot.fences == 0) && gate.is_open(generation, now);
+        is_unfenced.then(|| load.start(generation)).is_some()
     }
 
     /// Stores the database's answer if the rules allow, and hands it to the waiters.

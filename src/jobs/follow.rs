@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -12,9 +13,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::pump::{Blind, Pump};
-use crate::feed::{Cover, Inspection, explain, within};
+use super::relay::Relay;
+use crate::feed::{Changes, Cover, Inspection, Log, explain, within};
+use crate::fleet::Duty;
 use crate::key::RouteId;
-use crate::sql::FaultKind;
+use crate::sql::{Fault, FaultKind};
 
 const RETRY_WHILE_OFF: Duration = Duration::from_secs(5);
 const RETRY_WHILE_STALLED: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(500)];
@@ -33,26 +36,34 @@ pub enum Launch {
 
 pub struct Follower {
     pump: Pump,
+    relay: Option<Arc<Relay>>,
     is_required: bool,
     launch: watch::Sender<Launch>,
     /// Each route and table that the feed has covered, and the routes that it has covered wholly.
     promised: BTreeSet<(RouteId, Option<String>)>,
     /// The routes stall, and are not left to `ttl`, while there is no stream.
     is_bound: bool,
+    may_take_over: bool,
     /// The last warning, which is not repeated.
     said: String,
 }
 
 impl Follower {
-    pub fn new(pump: Pump, is_required: bool) -> (Follower, watch::Receiver<Launch>) {
+    pub fn new(
+        pump: Pump,
+        relay: Option<Arc<Relay>>,
+        is_required: bool,
+    ) -> (Follower, watch::Receiver<Launch>) {
         let (launch, watched) = watch::channel(Launch::Inspecting);
         (
             Follower {
                 pump,
+                relay,
                 is_required,
                 launch,
                 promised: BTreeSet::new(),
                 is_bound: is_required,
+                may_take_over: false,
                 said: String::new(),
             },
             watched,
@@ -61,10 +72,63 @@ impl Follower {
 
     pub async fn run(self) {
         let lease = self.pump.lease.clone();
-        tokio::join!(self.keep_streaming(), lease.bridge_outages());
+        tokio::join!(self.take_turns(), lease.bridge_outages());
     }
 
-    async fn keep_streaming(mut self) {
+    /// In a fleet, it follows the feed only while that is its duty.
+    async fn take_turns(mut self) {
+        let Some(relay) = self.relay.clone() else { return self.keep_streaming().await };
+        let mut duty = relay.fleet.duty();
+        loop {
+            let is_resting = *duty.borrow_and_update() == Duty::Rest;
+            (self.is_bound, self.said) = (self.is_bound || relay.has_run(), String::new());
+            self.may_take_over = relay.fleet.has_predecessor();
+            tokio::select! {
+                _ = duty.changed() => {}
+                () = async { if is_resting { self.rest(&relay).await } else { self.keep_streaming().await } } => {}
+            }
+            self.pump.feed.database.echoes().reset(false);
+        }
+    }
+
+    async fn rest(&mut self, relay: &Relay) {
+        self.pump.stand_down();
+        if self.is_required && *self.launch.borrow() == Launch::Inspecting {
+            let opened = self.pump.feed.open().await;
+            match opened.and_then(|(_, it)| it.shortfall(true).map_or(Ok(it), Err)) {
+                Ok(inspection) => {
+                    _ = self
+                        .pump
+                        .lease
+                        .cover(inspection.dependents(true).into_iter().map(|it| it.0))
+                }
+                Err(cause) => self.advance(Launch::Failed(cause)),
+            }
+        }
+        self.advance(Launch::Starting);
+        relay.news().await;
+        self.advance(Launch::Started);
+        std::future::pending().await
+    }
+
+    /// Whether the last leader has left no gap before this stream.
+    async fn take_over(
+        &mut self,
+        log: &mut dyn Log,
+        inspection: &Inspection,
+    ) -> Result<bool, Fault> {
+        let Some(relay) = self.relay.clone().filter(|_| std::mem::take(&mut self.may_take_over))
+        else {
+            return Ok(false);
+        };
+        // A log's first look takes everything for changed. The last leader answers for what it brings.
+        let mut passed_over = Changes::new(self.pump.cache.router.clone());
+        within(STARTING, log.mark(&mut passed_over)).await?;
+        log.read(&mut passed_over).await?;
+        Ok(self.pump.feed.inspect(log).await?.is_like(inspection) && relay.take_over().await)
+    }
+
+    async fn keep_streaming(&mut self) {
         let [shortest, longest] = RETRY_WHILE_STALLED;
         let mut pause = shortest;
         loop {
@@ -86,6 +150,7 @@ impl Follower {
                 };
             } else {
                 self.pump.lease.cancel();
+                self.relay.iter().for_each(|relay| relay.fleet.say_there_is_no_feed());
                 self.warn(format!(
                     "no change feed, so a direct SQL write shows only after `ttl`: {cause}"
                 ));
@@ -128,9 +193,14 @@ impl Follower {
                 fault.kind == FaultKind::Timeout && self.pump.status.proven().is_some();
             fault.detail
         })?;
+        let is_seamless =
+            self.take_over(&mut *log, &inspection).await.map_err(|fault| fault.detail)?;
         let (routes, database) = (self.pump.lease.cover(covered()), &self.pump.feed.database);
         database.echoes().reset(database.fences_suffice(&inspection.survey));
-        self.pump.bridge_gap(routes, commits);
+        if !is_seamless {
+            self.pump.bridge_gap(routes, commits);
+        }
+        self.pump.lease.hold(Vec::new());
         let blind = self.take_stock(&inspection);
         self.is_bound = true;
         self.advance(Launch::Started);

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use crate::cache::Cache;
 use crate::clock::Moment;
 use crate::feed::{Status, within};
-use crate::key::RouteId;
+use crate::key::{RouteId, Scope};
 
 const LONGEST_BEAT: Duration = Duration::from_millis(250);
 /// A database that is merely slow to connect must not be taken for one that is down.
@@ -23,13 +23,20 @@ const SHORTEST_PROBE: Duration = Duration::from_secs(1);
 pub struct Lease {
     cache: Arc<Cache>,
     status: Arc<Status>,
-    /// The routes, and until when they serve.
-    terms: Mutex<(BTreeSet<RouteId>, Moment)>,
+    terms: Mutex<Terms>,
+}
+
+#[derive(Default)]
+struct Terms {
+    routes: BTreeSet<RouteId>,
+    until: Moment,
+    /// They do not serve at all: the member that follows the feed lacks them.
+    held: Vec<RouteId>,
 }
 
 impl Lease {
     pub fn new(cache: Arc<Cache>, status: Arc<Status>) -> Lease {
-        Lease { cache, status, terms: Mutex::new((BTreeSet::new(), Moment(0))) }
+        Lease { cache, status, terms: Mutex::default() }
     }
 
     pub fn beat(&self) -> Duration {
@@ -38,28 +45,45 @@ impl Lease {
 
     /// Adds routes, and returns all that there are.
     pub fn cover(&self, more: impl Iterator<Item = RouteId>) -> Vec<RouteId> {
-        self.terms.lock().0.extend(more);
-        self.status.set_proven(self.status.proven().or(Some(Moment(0))));
-        self.extend(Moment(0));
-        self.terms.lock().0.iter().copied().collect()
+        self.terms.lock().routes.extend(more);
+        self.prove(Moment(0));
+        self.terms.lock().routes.iter().copied().collect()
+    }
+
+    /// Takes the place of those that were held. What they have cached is out of date by now.
+    pub fn hold(&self, routes: Vec<RouteId>) {
+        let Terms { routes: covered, until, held } = &mut *self.terms.lock();
+        routes.iter().for_each(|&route| self.cache.fences.serve_until(route, Moment(0)));
+        for route in std::mem::replace(held, routes).into_iter().filter(|it| !held.contains(it)) {
+            self.cache.fences.evict(&[Scope::Route(route)]);
+            self.cache
+                .fences
+                .serve_until(route, if covered.contains(&route) { *until } else { Moment::NEVER });
+        }
     }
 
     /// There is no feed after all.
     pub fn cancel(&self) {
-        let (routes, _) = std::mem::replace(&mut *self.terms.lock(), (BTreeSet::new(), Moment(0)));
-        routes.into_iter().for_each(|route| self.cache.fences.serve_until(route, Moment::NEVER));
+        let Terms { routes, held, .. } = std::mem::take(&mut *self.terms.lock());
+        routes
+            .into_iter()
+            .chain(held)
+            .for_each(|route| self.cache.fences.serve_until(route, Moment::NEVER));
         self.status.set_proven(None);
     }
 
     pub fn prove(&self, asked: Moment) {
-        self.status.set_proven(Some(asked));
+        self.status.set_proven(self.status.proven().max(Some(asked)));
         self.extend(asked.after(self.status.max_lag));
     }
 
     fn extend(&self, moment: Moment) {
-        let (routes, until) = &mut *self.terms.lock();
+        let Terms { routes, until, held } = &mut *self.terms.lock();
         *until = moment.max(*until);
-        routes.iter().for_each(|&route| self.cache.fences.serve_until(route, *until));
+        routes
+            .iter()
+            .filter(|it| !held.contains(it))
+            .for_each(|&route| self.cache.fences.serve_until(route, *until));
     }
 
     /// It grows whenever the database answers anyone.

@@ -20,6 +20,7 @@ use crate::sql::{Fault, FaultKind};
 
 /// Past this, the log is left unread until some commits are visible, and the routes stall.
 const MAX_FENCED_SCOPES: usize = 100_000;
+const SCOPES_A_MESSAGE: usize = 4096;
 const MAX_MARKS: usize = 1024;
 /// A commit that was not flushed is sent only when something flushes it. FOREBAY.SYNC waits this long for that.
 const SYNC_HURRY: Duration = Duration::from_millis(2);
@@ -39,6 +40,8 @@ pub struct Pump {
     fenced: Vec<Fenced>,
     marks: VecDeque<Mark>,
     next_aside_sweep: Instant,
+    /// For the other members.
+    next_beat: Instant,
 }
 
 /// The routes whose changes the log does not all bring.
@@ -70,8 +73,7 @@ fn whole(routes: impl IntoIterator<Item = RouteId>) -> Vec<Scope> {
 }
 
 impl Pump {
-    pub fn new(feed: Arc<Feed>, cache: Arc<Cache>, status: Arc<Status>) -> Pump {
-        let lease = Arc::new(Lease::new(cache.clone(), status.clone()));
+    pub fn new(feed: Arc<Feed>, cache: Arc<Cache>, status: Arc<Status>, lease: Arc<Lease>) -> Pump {
         Pump {
             feed,
             cache,
@@ -80,6 +82,7 @@ impl Pump {
             fenced: Vec::new(),
             marks: VecDeque::new(),
             next_aside_sweep: Instant::now(),
+            next_beat: Instant::now(),
         }
     }
 
@@ -87,8 +90,15 @@ impl Pump {
     pub fn bridge_gap(&mut self, routes: Vec<RouteId>, commits: Vec<Commit>) {
         let earlier = std::mem::take(&mut self.fenced);
         self.raise(commits, &whole(routes), false);
-        earlier.into_iter().for_each(|fenced| self.lower(&fenced));
+        self.lower(&earlier);
         self.cache.stats.change_gaps.increment(1);
+    }
+
+    /// Another member follows the feed now, and its gap covers what is fenced here.
+    pub fn stand_down(&mut self) {
+        let fenced = std::mem::take(&mut self.fenced);
+        self.lower(&fenced);
+        self.status.put_back(self.marks.drain(..).flat_map(|mark| mark.requests));
     }
 
     fn raise(&mut self, commits: Vec<Commit>, scopes: &[Scope], changes_schema: bool) {
@@ -104,8 +114,19 @@ impl Pump {
         });
     }
 
-    fn lower(&self, fenced: &Fenced) {
-        self.cache.announce(&self.cache.fences.lower(fenced.owner), |_| None);
+    fn lower(&self, ended: &[Fenced]) {
+        self.pass_on(|| {
+            ended.iter().flat_map(|it| self.cache.fences.raised_by(it.owner)).collect()
+        });
+        ended
+            .iter()
+            .for_each(|it| self.cache.announce(&self.cache.fences.lower(it.owner), |_| None));
+    }
+
+    fn pass_on(&self, scopes: impl FnOnce() -> Vec<Scope>) {
+        if let Some(fleet) = &self.cache.fleet {
+            scopes().chunks(SCOPES_A_MESSAGE).for_each(|scopes| fleet.pass_on(scopes));
+        }
     }
 
     fn fence(&mut self, changes: &mut Changes) {
@@ -182,7 +203,7 @@ impl Pump {
             let mut visible = visible.into_iter();
             let ended: Vec<_> =
                 self.fenced.extract_if(.., |_| visible.next() == Some(true)).collect();
-            ended.iter().for_each(|fenced| self.lower(fenced));
+            self.lower(&ended);
 
             if are_marks_stale || changes.wants_mark {
                 continue;
@@ -257,7 +278,16 @@ impl Pump {
                 self.cache.announce(&self.cache.fences.raised_by(fenced.owner), |_| None);
             }
         }
+        self.pass_on(|| {
+            self.fenced.iter().flat_map(|it| self.cache.fences.raised_by(it.owner)).collect()
+        });
+        self.status.set_has_fences(!self.fenced.is_empty());
         self.lease.prove(asked);
+        if let Some(fleet) = self.cache.fleet.as_ref().filter(|_| Instant::now() >= self.next_beat)
+        {
+            self.next_beat = Instant::now() + self.lease.beat() / 2;
+            fleet.beat(asked, &self.lease.cover(std::iter::empty()), &self.status.fed_routes());
+        }
         requests.into_iter().for_each(|request| _ = request.send(()));
         true
     }
@@ -272,6 +302,7 @@ impl Pump {
             true => whole(blind.all.iter().copied()),
             false => whole(blind.lost.iter().copied().filter(is_due)),
         };
+        self.pass_on(|| scopes.clone());
         self.cache.fences.evict(&scopes);
         self.cache.announce(&scopes, |_| None);
     }

@@ -41,6 +41,10 @@ pub struct Route {
     pub powers: Powers,
     pub bloom: bool,
     pub warm: bool,
+    /// In a fleet, it hits only under a lease, and writes wait for the other members.
+    pub is_strong: bool,
+    /// Routes with one fingerprint have the same keys and values, and the same changes affect them.
+    pub fingerprint: u64,
     pub min: Option<i64>,
     /// On an aside route, whose keys are plain: the delay before the second delete.
     pub settle: Option<Duration>,
@@ -81,7 +85,7 @@ impl Lifetime {
 
     /// For how long before the end of an entry's life a hit has it reloaded.
     pub fn refresh_lead(&self, life: Duration, query_time: Duration) -> Duration {
-        let spread = life.mul_f64(0.2 + 0.15 * fastrand::f64());
+        let spread = life.mul_f64(0.25 + 0.2 * fastrand::f64());
         if self.refresh { spread.max(query_time * 3).min(life / 2) } else { Duration::ZERO }
     }
 }
@@ -108,12 +112,24 @@ impl Route {
         &self,
         values: impl IntoIterator<Item = &'a [u8]>,
     ) -> std::result::Result<Place, usize> {
-        let (mut hasher, mut irregular) = (self.seed.build_hasher(), false);
+        let mut hasher = self.seed.build_hasher();
         hasher.write_u16(self.id.0);
-        for (index, (part, value)) in self.parts.iter().zip(values).enumerate() {
-            irregular |= part.identify(value, &mut hasher).ok_or(index)?;
-        }
+        let irregular = self.identify(values, &mut hasher)?;
         Ok(Place { route: self.id, identity: hasher.finish(), irregular })
+    }
+
+    /// Hashes what all equal spellings share, and says whether the key is irregular.
+    #[inline(always)]
+    pub fn identify<'a>(
+        &self,
+        values: impl IntoIterator<Item = &'a [u8]>,
+        hasher: &mut impl Hasher,
+    ) -> std::result::Result<bool, usize> {
+        let mut irregular = false;
+        for (index, (part, value)) in self.parts.iter().zip(values).enumerate() {
+            irregular |= part.identify(value, hasher).ok_or(index)?;
+        }
+        Ok(irregular)
     }
 
     /// Adds what must be fenced when the row at `key` changes.
@@ -205,7 +221,7 @@ impl Route {
             id: RouteId(id),
             db: 0,
             parts: pattern.placeholders().iter().map(part).collect(),
-            pattern,
+            pattern: pattern.clone(),
             shape: Shape::new(Format::Value, vec![Column::computed("value", Kind::Other)]),
             lifetime: Lifetime {
                 ttl: Duration::from_secs(300),
@@ -224,6 +240,8 @@ impl Route {
             },
             bloom: false,
             warm: false,
+            is_strong: true,
+            fingerprint: crate::key::fingerprint(pattern.text()),
             min: None,
             settle: None,
             seed: RandomState::default(),

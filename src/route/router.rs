@@ -58,6 +58,10 @@ impl Router {
         &self.routes
     }
 
+    pub fn plain(&self) -> &[String] {
+        &self.plain
+    }
+
     #[inline]
     pub fn route(&self, id: RouteId) -> &Route {
         &self.routes[id.index()]

@@ -73,7 +73,7 @@ impl Echoes {
         self.transactions.lock().clear();
     }
 
-    pub(super) fn expect(&self, transaction: &TransactionId) {
+    pub fn expect(&self, transaction: &TransactionId) {
         if let Some(id) = transaction.0.parse::<u64>().ok().filter(|_| self.are_redundant()) {
             let mut transactions = self.transactions.lock();
             if transactions.len() < MAX_TRANSACTIONS {

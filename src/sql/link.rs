@@ -54,6 +54,17 @@ impl Described {
     }
 }
 
+/// How a write transaction stands to those of other proxies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Company {
+    /// There is no fleet.
+    Unknown,
+    /// [`Link::outlast_writes`] sees it.
+    Shared,
+    /// And no other runs meanwhile.
+    Exclusive,
+}
+
 #[async_trait]
 pub trait Link: Send {
     /// Returns the number of rows that the statement matched.
@@ -68,7 +79,14 @@ pub trait Link: Send {
     async fn script(&mut self, sql: &str) -> Result<(), Fault>;
 
     /// Opens a transaction in which every statement sees the latest commits.
-    async fn begin(&mut self, locking: Locking) -> Result<TransactionId, Fault>;
+    async fn begin(&mut self, locking: Locking, company: Company) -> Result<TransactionId, Fault>;
+
+    /// With COMMIT or ROLLBACK.
+    async fn end(&mut self, verb: &str) -> Result<(), Fault> {
+        self.script(verb).await
+    }
+
+    async fn outlast_writes(&mut self) -> Result<(), Fault>;
 
     fn id(&self) -> SessionId;
 

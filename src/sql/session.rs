@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::catalog::Catalog;
 use super::dialect::Dialect;
 use super::echo::{Alibi, Echoes};
-use super::link::{Endpoint, Link, Row, texts};
+use super::link::{Company, Endpoint, Link, Row, texts};
 use super::plan::{KeyScan, Plan, Survey, plan};
 use super::stage::Stage;
 use super::{
@@ -38,6 +38,7 @@ struct Planned {
     outline: String,
     echoes: Echoes,
     limit_bytes: usize,
+    is_in_fleet: bool,
     clock: Clock,
     stats: Arc<Stats>,
 }
@@ -75,8 +76,18 @@ impl Database {
         catalog.link.close().await;
         let (router, limit_bytes) = (Arc::new(router), config.limits.request);
         let (routes, echoes) = (config.routes.clone(), Echoes::default());
-        let planned =
-            Planned { endpoint, router, plans, routes, outline, echoes, limit_bytes, clock, stats };
+        let planned = Planned {
+            endpoint,
+            router,
+            plans,
+            routes,
+            outline,
+            echoes,
+            limit_bytes,
+            is_in_fleet: config.joins_fleet(),
+            clock,
+            stats,
+        };
         Ok(Database(Arc::new(planned)))
     }
 
@@ -187,8 +198,16 @@ impl Session for Connected {
     }
 
     async fn stage(&mut self, writes: &[Pending<'_>], locking: Locking) -> Result<Staged, Fault> {
-        let transaction = self.link.begin(locking).await?;
         let Planned { endpoint, router, plans, echoes, limit_bytes, clock, .. } = &*self.database;
+        let mut steps = writes.iter().flat_map(|write| write.steps);
+        let company = match self.database.is_in_fleet {
+            false => Company::Unknown,
+            true if steps.any(|it| router.route(it.key.place.route).reads_unlocked(&it.op)) => {
+                Company::Exclusive
+            }
+            true => Company::Shared,
+        };
+        let transaction = self.link.begin(locking, company).await?;
         match endpoint.dialect() {
             Dialect::Postgres => echoes.expect(&transaction),
             Dialect::Sqlite => self.alibi = echoes.open_alibi(&mut *self.link).await,
@@ -210,7 +229,7 @@ impl Session for Connected {
     }
 
     async fn commit(&mut self) -> Commit {
-        let (committed, alibi) = (self.link.script("COMMIT").await, self.alibi.take());
+        let (committed, alibi) = (self.link.end("COMMIT").await, self.alibi.take());
         let Err(fault) = committed else {
             if let Some(alibi) = alibi {
                 alibi.close(&mut *self.link).await;
@@ -228,11 +247,29 @@ impl Session for Connected {
 
     async fn rollback(&mut self) -> Result<(), Fault> {
         self.alibi = None;
-        self.link.script("ROLLBACK").await
+        self.link.end("ROLLBACK").await
     }
 
     async fn has_ended(&mut self, transaction: &TransactionId) -> Result<bool, Fault> {
         self.link.has_ended(transaction).await
+    }
+
+    async fn outlast_writes(&mut self) -> Result<(), Fault> {
+        self.link.outlast_writes().await
+    }
+
+    async fn database_identity(&mut self) -> Result<String, Fault> {
+        let sql = match self.database.endpoint.dialect() {
+            Dialect::Postgres => {
+                "SELECT concat(extract(epoch FROM pg_postmaster_start_time()), current_database())"
+            }
+            // Only connections of one user see each other's transactions.
+            Dialect::MySql => {
+                "SELECT CONCAT_WS(' ', @@hostname, @@port, @@datadir, DATABASE(), SUBSTRING_INDEX(CURRENT_USER(), '@', 1))"
+            }
+            Dialect::Sqlite => "SELECT file FROM pragma_database_list WHERE name = 'main'",
+        };
+        Ok(texts::<1>(&mut *self.link, sql, &[]).await?.concat().concat())
     }
 
     async fn count_keys(&mut self, route: RouteId, listing: Listing) -> Result<usize, Fault> {

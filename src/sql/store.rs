@@ -108,6 +108,12 @@ pub trait Session: Send {
     /// True once the transaction is rolled back, or committed and visible.
     async fn has_ended(&mut self, transaction: &TransactionId) -> Result<bool, Fault>;
 
+    /// Returns once the transactions have ended that any fleet member had open at the call.
+    async fn outlast_writes(&mut self) -> Result<(), Fault>;
+
+    /// Tells this database from any other, a copy included. It may change at a restart.
+    async fn database_identity(&mut self) -> Result<String, Fault>;
+
     async fn count_keys(&mut self, route: RouteId, listing: Listing) -> Result<usize, Fault>;
 
     /// `each` gets `None` for a row whose key cannot be told.

@@ -52,6 +52,7 @@ mod expiring_rows;
 mod failover;
 mod feed;
 mod filters;
+mod fleet;
 mod hot_keys;
 mod invalidation;
 mod keys;

@@ -42,9 +42,9 @@ async fn hot_keys_are_reloaded_together_while_they_hit_and_cold_ones_expire() {
     for key in ["a1", "a2", "a3"] {
         rig.load(key, "old").await;
     }
-    advance(Duration::from_secs(190)).await;
+    advance(Duration::from_secs(160)).await;
     assert!(rig.cached("a3").is_some(), "a hit this early does not make it hot");
-    advance(Duration::from_secs(60)).await;
+    advance(Duration::from_secs(90)).await;
     for key in ["a1", "a2", "a1"] {
         assert_eq!(rig.cached(key).as_deref(), Some("old"));
         assert!(rig.is_quiet().await);
@@ -72,7 +72,7 @@ async fn keys_loaded_together_come_due_at_different_times() {
             .filter(|it| it.answered().unwrap().as_ref().unwrap().claims_refresh(now))
             .count()
     };
-    let counts = [210, 225, 241].map(due_at);
+    let counts = [185, 205, 226].map(due_at);
     assert!(counts.iter().all(|&it| it > 80) && counts.iter().sum::<usize>() == 500, "{counts:?}");
 }
 

@@ -12,6 +12,7 @@ use crate::command::Service;
 use crate::command::replies::Blocks;
 use crate::command::session::{Outcome, Turn};
 use crate::error::Result;
+use crate::fleet::Duty;
 use crate::plain::{Census, DATABASES};
 use crate::resp::{Args, Out, Raw};
 use crate::upstream::Upstream;
@@ -162,8 +163,12 @@ fn keyspace(service: &Service, lines: &mut Lines) {
 fn forebay(service: &Service, lines: &mut Lines) {
     let (cache, now) = (&service.cache, service.cache.clock.now());
     service.stats.totals().for_each(|(name, total)| lines.add(name, total));
-    // There is no shared tier or write-behind queue to count.
-    ["shared_hits", "behind_pending"].iter().for_each(|name| lines.add(name, 0));
+    // There is no write-behind queue to count.
+    lines.add("behind_pending", 0);
+    if let Some(fleet) = &cache.fleet {
+        lines.add("fleet_members", fleet.members());
+        lines.add("fleet_follows_feed", u8::from(*fleet.duty().borrow() != Duty::Rest));
+    }
     lines.add("changes", service.feed.state(now).name());
     lines.add("routes", cache.router.routes().len());
     lines.add("local_entries", cache.fences.tier().entry_count());

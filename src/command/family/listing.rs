@@ -301,6 +301,7 @@ fn flush(turn: &mut Turn, args: Args, db: Option<usize>) -> Outcome {
         return Err(Error::SYNTAX.into());
     }
     turn.service.cache.flush(db);
+    turn.await_evictions(args);
     turn.service.plain.flush(db);
     let Some(upstream) = turn.service.upstream.clone() else { return ok(turn, args) };
     turn.defer(Blocks::Everything, args, flush_upstream(upstream, db), |(), out| Ok(out.ok()));

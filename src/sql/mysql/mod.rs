@@ -15,7 +15,9 @@ use sqlx::mysql::{
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
 
 use super::catalog::{Cascade, Name, Routine, Table};
-use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain, texts, unique_name};
+use super::link::{
+    CACHED_STATEMENTS, Company, Described, Link, Param, RowSink, drain, texts, unique_name,
+};
 use super::{Fault, FaultKind, Locking, SessionId, TransactionId, fault};
 
 /// Outside strict mode a value that does not fit is cut or clamped.
@@ -27,6 +29,11 @@ const SESSION: &str = "SET SESSION autocommit = 1, completion_type = 0, \
 pub static OWN_STATEMENT_MARK: LazyLock<String> =
     LazyLock::new(|| format!("/* forebay {} */ ", unique_name()));
 
+/// Named locks. A fleet's write transaction holds its connection's mark, and passes the turnstile
+/// to take it. One that must run alone keeps the turnstile.
+const MARK: &str = "CONCAT('forebay-writing-', CONNECTION_ID())";
+const TURNSTILE: &str = "CONCAT('forebay-turnstile-', CRC32(IFNULL(DATABASE(), '')))";
+
 pub struct MySql {
     connection: MySqlConnection,
     /// A named lock that the connection holds for life. Unlike a connection's number, it means
@@ -35,6 +42,9 @@ pub struct MySql {
     /// By [`Locking`].
     begin: [Arc<str>; 2],
     logs_statements: bool,
+    is_marked: bool,
+    /// A write transaction that is open for longer has been lost.
+    longest_write_seconds: u64,
 }
 
 pub fn options(url: &str, ca: Option<PathBuf>) -> sqlx::Result<MySqlConnectOptions> {
@@ -51,8 +61,14 @@ impl MySql {
     pub async fn connect(options: &MySqlConnectOptions, timeout: Duration) -> Result<MySql, Fault> {
         let (connection, id) =
             (options.connect().await.map_err(to_fault)?, format!("forebay-{}", unique_name()));
-        let mut link =
-            MySql { connection, id: id.clone(), begin: Default::default(), logs_statements: false };
+        let mut link = MySql {
+            connection,
+            id: id.clone(),
+            begin: Default::default(),
+            logs_statements: false,
+            is_marked: false,
+            longest_write_seconds: timeout.as_secs() * 2 + 2,
+        };
         link.script(SESSION).await?;
         let sql = "SELECT GET_LOCK(?, 0), @@log_bin AND @@binlog_format = 'STATEMENT', \
                    @@log_bin AND @@binlog_row_image <> 'FULL', VERSION()";
@@ -117,10 +133,37 @@ impl Link for MySql {
         self.kill(&other.0).await.map(drop)
     }
 
-    async fn begin(&mut self, locking: Locking) -> Result<TransactionId, Fault> {
-        let begun =
-            self.connection.execute(AssertSqlSafe(self.begin[locking as usize].clone())).await;
-        begun.map(|_| TransactionId(self.id.clone())).map_err(to_fault)
+    async fn begin(&mut self, locking: Locking, company: Company) -> Result<TransactionId, Fault> {
+        let mark = format!("DO GET_LOCK({TURNSTILE}, 86400), GET_LOCK({MARK}, 86400)");
+        let mut sql = self.begin[locking as usize].to_string();
+        self.is_marked = company != Company::Unknown;
+        match company {
+            Company::Unknown => {}
+            Company::Shared => sql = format!("{mark}, RELEASE_LOCK({TURNSTILE}); {sql}"),
+            Company::Exclusive => {
+                self.script(&mark).await?;
+                self.outlast_writes().await?;
+            }
+        }
+        self.script(&sql).await.map(|()| TransactionId(self.id.clone()))
+    }
+
+    async fn end(&mut self, verb: &str) -> Result<(), Fault> {
+        let unmark = format!("{verb}; DO RELEASE_LOCK({MARK}), RELEASE_LOCK({TURNSTILE})");
+        self.script(if self.is_marked { &unmark } else { verb }).await
+    }
+
+    /// The server has no timeout for an idle transaction, so this ends one that has been lost.
+    async fn outlast_writes(&mut self) -> Result<(), Fault> {
+        let marks = "SELECT CONCAT('forebay-writing-', id) FROM information_schema.processlist \
+                     WHERE id <> CONNECTION_ID() AND db <=> DATABASE() AND IS_USED_LOCK(CONCAT('forebay-writing-', id))";
+        let wait = format!("SELECT GET_LOCK(?, {}), RELEASE_LOCK(?)", self.longest_write_seconds);
+        for [mark] in texts(self, marks, &[]).await? {
+            while texts(self, &wait, &[&mark, &mark]).await? != [["1"]] {
+                self.kill(&mark).await?;
+            }
+        }
+        Ok(())
     }
 
     /// The connection that ran the transaction was dropped, but the server may not know.

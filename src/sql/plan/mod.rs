@@ -23,8 +23,8 @@ use super::lookup::Lookup;
 use super::stage::Writer;
 use super::template::Template;
 use super::{Fault, Locking};
-use crate::config::{Config, Format, Problem, RouteConfig};
-use crate::key::RouteId;
+use crate::config::{Config, Consistency, Format, Problem, RouteConfig};
+use crate::key::{RouteId, fingerprint};
 use crate::route::{Column, Kind, Lifetime, PartType, Pattern, Powers, Route, Router, Shape};
 use dependencies::Dependencies;
 pub use key_scan::KeyScan;
@@ -241,8 +241,30 @@ fn route(
     };
     let lifetime = Lifetime { ttl, jitter, null_ttl, refresh, stale_if_error };
     let (warm, seed) = (config.warms(), RandomState::default());
+    let is_strong = config.consistency == Consistency::Strong && !config.aside;
+    let fingerprint = fingerprint(&format!(
+        "{} {parts:?} {:?} {:?}",
+        config.definition(),
+        shape.format,
+        shape.selected()
+    ));
     let settle = config.aside.then_some(config.settle);
-    Route { id, db, pattern, parts, shape, lifetime, powers, bloom, warm, min, settle, seed }
+    Route {
+        id,
+        db,
+        pattern,
+        parts,
+        shape,
+        lifetime,
+        powers,
+        bloom,
+        warm,
+        is_strong,
+        fingerprint,
+        min,
+        settle,
+        seed,
+    }
 }
 
 fn template(catalog: &Catalog, sql: &Spanned<String>) -> Result<Template, Problem> {

@@ -15,16 +15,21 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
 
 use super::catalog::{Cascade, Name, Routine, Table};
 use super::dialect::Dialect;
-use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain, unique_name};
+use super::link::{
+    CACHED_STATEMENTS, Company, Described, Link, Param, RowSink, drain, texts, unique_name,
+};
 use super::{Fault, FaultKind, Locking, SessionId, TransactionId, fault};
 use crate::route::{Cell, Column};
+
+/// A fleet's write transactions hold this advisory lock: "fore", "bay".
+const WRITES_LOCK: &str = "1718579813, 6447481";
+const POLL_PERIOD: Duration = Duration::from_millis(5);
 
 pub struct Postgres {
     connection: PgConnection,
     /// Its `application_name`. Unlike a process id, that follows it through a pooler.
     id: SessionId,
-    /// By [`Locking`].
-    begin: [Arc<str>; 2],
+    begin: String,
     /// By type, modifier and whether the collation is deterministic.
     types: HashMap<(String, String, bool), Column>,
 }
@@ -48,13 +53,12 @@ impl Postgres {
              set_config('statement_timeout', '{limit_ms}', true), \
              set_config('idle_in_transaction_session_timeout', '{limit_ms}', true)"
         );
-        // NOWAIT does not cover the locks that a statement takes on its way.
-        let impatient = format!("{begin}, set_config('lock_timeout', '10', true)");
+
         let name = options.get_application_name().unwrap_or("forebay");
         let id =
             format!("{} {}", unique_name(), name.replace(|it: char| !it.is_ascii_graphic(), " "));
         let connection = options.clone().application_name(&id).connect().await.map_err(to_fault)?;
-        let begin = [begin.into(), impatient.into()];
+
         Ok(Postgres { connection, id: SessionId(id), begin, types: HashMap::new() })
     }
 }
@@ -86,11 +90,19 @@ impl Link for Postgres {
         self.rows(sql, &[&other.0]).await.map(drop)
     }
 
-    async fn begin(&mut self, locking: Locking) -> Result<TransactionId, Fault> {
+    async fn begin(&mut self, locking: Locking, company: Company) -> Result<TransactionId, Fault> {
+        let mut sql = self.begin.clone();
+        if company != Company::Unknown {
+            let mode = if company == Company::Shared { "_shared" } else { "" };
+            sql += &format!(", pg_advisory_xact_lock{mode}({WRITES_LOCK})::text");
+        }
+        // NOWAIT does not cover the locks that a statement takes on its way.
+        if locking == Locking::NoWait {
+            sql += ", set_config('lock_timeout', '10', true)";
+        }
         let mut id = String::new();
         let mut each = |row: Vec<Cell>| id = row[0].text().unwrap_or_default().into();
-        let (sql, affected) =
-            (AssertSqlSafe(self.begin[locking as usize].clone()), PgQueryResult::rows_affected);
+        let (sql, affected) = (AssertSqlSafe(sql), PgQueryResult::rows_affected);
         let done = drain(&mut self.connection, sql, values::decode, affected, &mut each).await;
         done.map(|_| TransactionId(id)).map_err(to_fault)
     }
@@ -100,6 +112,21 @@ impl Link for Postgres {
         let sql = "SELECT '' FROM pg_locks WHERE locktype = 'transactionid' \
                    AND transactionid::text = ($1::text::int8 % 4294967296)::text";
         Ok(self.rows(sql, &[&transaction.0]).await?.is_empty())
+    }
+
+    async fn outlast_writes(&mut self) -> Result<(), Fault> {
+        let sql = format!(
+            "SELECT own.transactionid::text FROM pg_locks mark JOIN pg_locks own USING (virtualtransaction) \
+             WHERE mark.locktype = 'advisory' AND (mark.classid, mark.objid) = ({WRITES_LOCK}) \
+             AND mark.database = (SELECT oid FROM pg_database WHERE datname = current_database()) \
+             AND own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock'"
+        );
+        for [id] in texts(self, &sql, &[]).await? {
+            while !self.has_ended(&TransactionId(id.clone())).await? {
+                tokio::time::sleep(POLL_PERIOD).await;
+            }
+        }
+        Ok(())
     }
 
     async fn close(self: Box<Self>) {

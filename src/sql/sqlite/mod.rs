@@ -13,7 +13,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection, SqliteQueryResult};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor};
 
 use super::catalog::{Cascade, Name, Routine, Table};
-use super::link::{CACHED_STATEMENTS, Described, Link, Param, RowSink, drain};
+use super::link::{CACHED_STATEMENTS, Company, Described, Link, Param, RowSink, drain};
 use super::{Fault, FaultKind, Locking, SessionId, TransactionId, fault};
 
 pub struct Sqlite {
@@ -79,12 +79,20 @@ impl Link for Sqlite {
     }
 
     /// There is one writer at a time, so it needs no name.
-    async fn begin(&mut self, _: Locking) -> Result<TransactionId, Fault> {
+    async fn begin(&mut self, _: Locking, _: Company) -> Result<TransactionId, Fault> {
         self.script("BEGIN IMMEDIATE").await.map(|()| TransactionId(String::new()))
     }
 
     async fn has_ended(&mut self, _: &TransactionId) -> Result<bool, Fault> {
         self.script("BEGIN IMMEDIATE; ROLLBACK").await.map(|()| true)
+    }
+
+    async fn outlast_writes(&mut self) -> Result<(), Fault> {
+        match self.has_ended(&TransactionId(String::new())).await {
+            // The file is read-only.
+            Err(fault) if fault.kind == FaultKind::Statement => Ok(()),
+            ended => ended.map(drop),
+        }
     }
 
     async fn close(self: Box<Self>) {

@@ -9,7 +9,7 @@ pub use client::{Client, Reply};
 pub use db::{Db, Engine, Sql};
 pub use process::{Process, eventually, free_port, run};
 pub use proxy::{Forebay, check, config_file, subcommand};
-pub use redis::{Certificates, Cluster, Redis};
+pub use redis::{Certificates, Cluster, REPLICATING, Redis};
 pub use relay::Relay;
 
 pub fn server_address(variable: &str) -> String {

@@ -6,6 +6,8 @@ use tempfile::TempDir;
 
 use super::{Client, Process, eventually, free_port, run};
 
+pub const REPLICATING: &str = "save ''\nrepl-diskless-sync-delay 0";
+
 pub struct Redis {
     pub port: u16,
     _process: Process,
@@ -33,6 +35,12 @@ impl Redis {
         Client::connect(("127.0.0.1", self.port))
     }
 
+    pub fn wait_until_replicating(&self) {
+        eventually("the replica has synced", || {
+            self.client().call("INFO").contains("master_link_status:up")
+        });
+    }
+
     /// Forebay's `[redis]` for this server.
     pub fn settings(&self) -> String {
         format!("[redis]\nurl = 'redis://127.0.0.1:{}'\ntimeout = '30s'\n", self.port)
@@ -43,14 +51,36 @@ impl Redis {
 pub struct Cluster(pub Vec<Redis>);
 
 impl Cluster {
+    /// With the port of its bus.
+    fn node() -> (Redis, u16) {
+        let bus = free_port();
+        let settings = format!(
+            "{REPLICATING}\ncluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 60000"
+        );
+        (Redis::configured(free_port(), &settings, &[]), bus)
+    }
+
+    /// Gives a master a replica, kills the master, and promotes the replica.
+    pub fn fail_over(&mut self, shard: usize) {
+        let (replica, bus) = Cluster::node();
+        for node in &self.0 {
+            node.client().expect(&format!("CLUSTER MEET 127.0.0.1 {} {bus} => OK", replica.port));
+        }
+        let replicate =
+            format!("CLUSTER REPLICATE {}", self.0[shard].client().call("CLUSTER MYID"));
+        eventually("it knows its master", || replica.client().call(&replicate) == "OK");
+        replica.wait_until_replicating();
+        eventually("it knows every slot", || {
+            replica.client().call("CLUSTER INFO").contains("cluster_state:ok")
+        });
+        self.0[shard] = replica;
+        self.0[shard].client().expect("CLUSTER FAILOVER TAKEOVER => OK");
+    }
+
     pub fn start() -> Cluster {
         let mut nodes: Vec<Redis> = Vec::new();
         for slots in ["0 5460", "5461 10922", "10923 16383"] {
-            let bus = free_port();
-            let settings = format!(
-                "save ''\ncluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 60000"
-            );
-            let node = Redis::configured(free_port(), &settings, &[]);
+            let (node, bus) = Cluster::node();
             node.client().expect(&format!(
                 "CLUSTER SET-CONFIG-EPOCH {} => OK \n CLUSTER ADDSLOTSRANGE {slots} => OK",
                 nodes.len() + 1
