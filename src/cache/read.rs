@@ -30,8 +30,7 @@ impl Cache {
         key: &[u8],
         now: Moment,
     ) -> Option<Pinned<'r>> {
-        let entry =
-            reader.get(place.identity).filter(|it| self.fences.serves(it, place, key, now))?;
+        let entry = self.fences.find(reader, place, key, now)?;
         reader.note_hit(&entry);
         if entry.claims_refresh(now) {
             self.refresh_soon(&entry, now);

@@ -113,6 +113,7 @@ impl Proxy {
                 store: store.clone(),
                 clock,
                 stats: stats.clone(),
+                timeout: config.database.timeout,
                 may_lead: follows,
             }))
         });

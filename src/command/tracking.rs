@@ -128,11 +128,7 @@ impl Turn<'_> {
     fn good_until(&self, place: Place, key: &[u8]) -> Moment {
         let cache = &self.service.cache;
         let route = cache.router.route(place.route);
-        match self
-            .reader
-            .get(place.identity)
-            .filter(|it| cache.fences.serves(it, place, key, self.now))
-        {
+        match cache.fences.find(self.reader, place, key, self.now) {
             Some(entry) => entry.stamp().deadline,
             None if route.shape.expires.is_some() => self.now,
             None if cache.stale(&Key { place, text: key.into() }, self.now).is_some() => self.now,

@@ -69,6 +69,7 @@ impl Gate {
     }
 
     /// As [`Self::admits`], whatever `serve_until` says.
+    #[inline]
     pub fn keeps(&self, stamp: Stamp, now: Moment) -> bool {
         now < stamp.deadline && self.is_still_at(stamp.generation)
     }

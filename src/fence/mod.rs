@@ -29,10 +29,10 @@ pub use filters::Scan;
 use gate::Gate;
 pub use load::{Load, Loaded};
 
-use crate::clock::Moment;
+use crate::clock::{Clock, Moment};
 use crate::error::{Error, Result};
 use crate::key::{ByIdentity, Identity, Key, Place, RouteId, Scope};
-use crate::local::{Entry, Stamp, Tier};
+use crate::local::{Entry, Pinned, Reader, Stamp, Tier};
 
 /// Whoever raised a set of fences.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -123,10 +123,23 @@ impl Fences {
         self.gate(route, false).is_serving(now)
     }
 
-    /// The one test that a hit passes.
-    #[inline]
-    pub fn serves(&self, entry: &Entry, place: Place, text: &[u8], now: Moment) -> bool {
-        entry.route() == place.route && entry.key() == text && self.is_live(entry, now)
+    /// The one test that a hit passes. The lease is read before the entry: whoever moves it on has
+    /// taken the entries that it was late for, but not one that a reader holds already.
+    #[inline(always)]
+    pub fn find<'r>(
+        &self,
+        reader: &'r Reader,
+        place: Place,
+        text: &[u8],
+        now: Moment,
+    ) -> Option<Pinned<'r>> {
+        let gate = self.gate(place.route, place.irregular);
+        if !gate.is_serving(now) {
+            return None;
+        }
+        reader.get(place.identity).filter(|it| {
+            it.route() == place.route && it.key() == text && gate.keeps(it.stamp(), now)
+        })
     }
 
     /// Whether what a load finds now would be stored.
@@ -137,10 +150,8 @@ impl Fences {
 
     /// The entry, if all that keeps it from being a hit is that it expired within `grace`.
     pub fn stale(&self, key: &Key, now: Moment, grace: Duration) -> Option<Entry> {
-        let (reader, is_serving) = (self.tier.reader(), self.is_serving(key.place.route, now));
-        let is_good =
-            |it: &Entry| is_serving && self.serves(it, key.place, &key.text, now.before(grace));
-        reader.get(key.place.identity).filter(|it| is_good(it)).map(|entry| entry.clone())
+        let reader = self.is_serving(key.place.route, now).then(|| self.tier.reader())?;
+        self.find(&reader, key.place, &key.text, now.before(grace)).map(|entry| entry.clone())
     }
 
     /// After `moment`, every key of the route counts as fenced. For heartbeats.
@@ -214,8 +225,7 @@ impl Fences {
     ) -> Joined {
         let slot = self.slots.entry(place.identity);
         let reader = self.tier.reader();
-        if let Some(entry) = reader.get(place.identity).filter(|e| self.serves(e, place, text, now))
-        {
+        if let Some(entry) = self.find(&reader, place, text, now) {
             return Joined::Stored(entry.clone());
         }
         if let MapEntry::Occupied(slot) = &slot
@@ -282,13 +292,14 @@ impl Fences {
         load.start(self.gate(load.key.place.route, load.key.place.irregular).generation());
     }
 
-    /// As [`Self::start`], if no fence stands over the load's key.
-    pub fn start_unfenced(&self, load: &Load, now: Moment) -> bool {
+    /// As [`Self::start`], if no fence stands over the load's key. The clock is read under the key's
+    /// lock, so that no reader has joined the load since.
+    pub fn start_unfenced(&self, load: &Load, clock: Clock) -> bool {
         let Place { route, irregular, identity } = load.key.place;
         let (slot, gate) = (self.slots.get(&identity), self.gate(route, irregular));
         let generation = gate.generation();
-        let is_unfenced =
-            slot.as_ref().is_some_and(|slot| slot.fences == 0) && gate.is_open(generation, now);
+        let is_unfenced = slot.as_ref().is_some_and(|slot| slot.fences == 0)
+            && gate.is_open(generation, clock.now());
         is_unfenced.then(|| load.start(generation)).is_some()
     }
 

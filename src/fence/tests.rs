@@ -39,7 +39,7 @@ impl Fences {
     }
 
     fn hits_at(&self, now: Moment) -> bool {
-        self.tier.reader().get(PLACE.identity).is_some_and(|e| self.serves(&e, PLACE, b"k", now))
+        self.find(&self.tier.reader(), PLACE, b"k", now).is_some()
     }
 
     fn raised_over(&self, scope: &Scope) -> Owner {

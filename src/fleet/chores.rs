@@ -13,6 +13,7 @@ use crate::key::{Scope, fingerprint};
 use crate::sql::{Fault, Session, TransactionId};
 
 const POLL_PERIOD: Duration = Duration::from_millis(100);
+/// Beyond the longest that a write transaction lasts.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Fleet {
@@ -28,7 +29,8 @@ impl Fleet {
                     };
                     self.do_chores(&mut *open, hear).await.map(|()| open)
                 };
-                session = timeout(PATIENCE, round).await.ok().and_then(Result::ok);
+                session =
+                    timeout(PATIENCE + 2 * self.timeout, round).await.ok().and_then(Result::ok);
                 sleep(POLL_PERIOD / 20).await;
             } else if let Some(session) = session.take() {
                 _ = timeout(PATIENCE, session.close()).await;

@@ -45,10 +45,13 @@ impl Fleet {
             self.stats.fleet_calls.increment(1);
             let reply = timeout(LEASE, self.wire.run(Line::Log, vec![call]))
                 .await
-                .inspect_err(|_| self.wire.hang_up());
-            let reply = reply.ok().and_then(|mut replies| replies.pop());
+                .unwrap_or_default()
+                .pop();
             let reply =
                 reply.map_or(Err("it did not answer".into()), |it| it.map_err(|it| it.to_string()));
+            if reply.is_err() {
+                self.wire.hang_up();
+            }
             let (renew_at, is_farewell) =
                 (self.clock.instant(sent.asked) + RENEWAL_PERIOD, sent.is_farewell);
             if is_farewell {
@@ -73,7 +76,7 @@ impl Fleet {
         !is_joined
             || outbox.has_cleared()
             || view.owes_ack
-            || *heard > view.position
+            || view.head.max(*heard) > view.position
             || *is_leaving && outbox.is_empty()
     }
 
@@ -103,7 +106,7 @@ impl Fleet {
             state.view.position.to_string(),
             format!("{:x}", self.config),
             if is_join || is_news { format!("{database:x}") } else { String::new() },
-            u8::from(state.may_lead).to_string(),
+            u8::from(state.may_lead && asked > state.abstains_until).to_string(),
         ];
         let ops = ops.iter().chain(sent.items.iter().map(|item| &item.op));
         let ops = ops.flat_map(|Op { verb, id, payload }| {
@@ -179,6 +182,9 @@ impl Fleet {
             && *self.duty.borrow() == Duty::Rest
             && state.view.membership > 0
         {
+            // Its own feed deletes nothing from the shared tier, which it must not trust on its return.
+            let all = self.router.routes().iter().map(|route| Scope::Route(route.id)).collect();
+            self.send(state, Item::new(Op::close("alone".into()), all));
             self.duty.send_replace(Duty::Alone);
         }
         true
@@ -203,7 +209,9 @@ impl Fleet {
         self.apply(&mut state.view, reply, sent.is_join, events);
         self.is_mixed.store(state.view.is_mixed(self.config), Relaxed);
         state.outbox.finish(sent.items, state.view.receipt());
-        if sent.asked.after(LEASE) >= state.lease_until.after(LEASE_STEP) {
+        if state.view.position == state.view.head
+            && sent.asked.after(LEASE) >= state.lease_until.after(LEASE_STEP)
+        {
             self.set_lease(state, sent.asked.after(LEASE));
         }
         state.has_lost_peer |= sent.dropped.iter().any(|id| !state.view.peers.contains_key(id));

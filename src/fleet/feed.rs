@@ -1,5 +1,7 @@
 //! What the member that follows the change feed tells the others, and what they ask of it.
 
+use std::time::Duration;
+
 use tokio::sync::watch;
 
 use super::message::{Ask, Message};
@@ -8,6 +10,8 @@ use super::routes::portable;
 use super::{Duty, Fleet};
 use crate::clock::Moment;
 use crate::key::{RouteId, Scope};
+
+const ABSTENTION: Duration = Duration::from_millis(300);
 
 impl Fleet {
     pub fn duty(&self) -> watch::Receiver<Duty> {
@@ -28,14 +32,16 @@ impl Fleet {
         self.send_as_leader(|_| item);
     }
 
-    pub fn beat(&self, proven: Moment, covered: &[RouteId], fed: &[RouteId]) {
-        let [covered, fed] = [covered, fed].map(|routes| routes.iter().map(|it| it.0).collect());
+    pub fn beat(&self, proven: Moment, covered: &[RouteId], fed: &[RouteId], lost: &[RouteId]) {
+        let [covered, fed, lost] =
+            [covered, fed, lost].map(|routes| routes.iter().map(|it| it.0).collect());
         self.send_as_leader(|view| {
             let beat = Message::Beat {
                 config: self.config,
                 proven_ms: view.to_redis_ms(proven),
                 covered,
                 fed,
+                lost,
             };
             Item::new(beat.kept_as("beat"), Vec::new())
         });
@@ -66,6 +72,15 @@ impl Fleet {
         state.view.leader == self.member
             && !state.view.peers.is_empty()
             && !state.view.is_mixed(self.config)
+    }
+
+    /// Gives the others a moment in which to take the lead.
+    pub fn step_back(&self) {
+        let mut state = self.state.lock();
+        if !state.view.peers.is_empty() {
+            (state.abstains_until, state.heard) = (self.clock.now().after(ABSTENTION), u64::MAX);
+            self.has_call.notify_one();
+        }
     }
 
     /// Whether this member has taken over from one that is still there, with the same routes.

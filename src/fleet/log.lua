@@ -3,6 +3,7 @@
 -- Redis's clock decides nothing that a read relies on.
 
 local MAX_ENTRIES, MAX_BYTES = 16384, 64 * 1024 * 1024
+local MAX_REPLY_BYTES = 512 * 1024
 local ACTIVE_MS = 5000
 local FIRST_OP = 10
 
@@ -137,15 +138,19 @@ if state.leader == '' and may_lead == '1' and find(me) and not is_refused then
   state.leader = me
 end
 
-local entries = {}
+local entries, reached = {}, state.head
 if is_joining then
   local all = redis.call('HGETALL', key)
   for at = 1, #all, 2 do
     entries[#entries + 1] = string.sub(all[at], 1, 1) == 'o' and all[at + 1] or nil
   end
 else
-  for place = position + 1, state.head do
-    entries[#entries + 1] = redis.call('HGET', key, 'l' .. place)
+  local bytes = 0
+  reached = position + 0
+  while reached < state.head and bytes < MAX_REPLY_BYTES do
+    reached = reached + 1
+    entries[#entries + 1] = redis.call('HGET', key, 'l' .. reached)
+    bytes = bytes + #entries[#entries]
   end
 end
 
@@ -169,4 +174,4 @@ end
 if is_refused then
   return { 'database' }
 end
-return { 'ok', state.epoch, now, state.head, state.layout + 0, state.leader, state.members, entries }
+return { 'ok', state.epoch, now, reached, state.head, state.layout + 0, state.leader, state.members, entries }

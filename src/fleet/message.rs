@@ -46,6 +46,7 @@ pub enum Message {
         proven_ms: u64,
         covered: Vec<u16>,
         fed: Vec<u16>,
+        lost: Vec<u16>,
     },
     NoFeed,
     Ask(Ask),

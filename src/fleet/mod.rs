@@ -74,6 +74,8 @@ pub struct Parts {
     pub store: Arc<dyn Store>,
     pub clock: Clock,
     pub stats: Arc<Stats>,
+    /// The database's.
+    pub timeout: Duration,
     pub may_lead: bool,
 }
 
@@ -86,6 +88,7 @@ pub struct Fleet {
     store: Arc<dyn Store>,
     clock: Clock,
     stats: Arc<Stats>,
+    timeout: Duration,
     config: ConfigId,
     unmapped: Mapping,
     state: Mutex<State>,
@@ -128,6 +131,7 @@ struct State {
     /// As the database names itself, and whether the log has yet to hear of that.
     database: Option<(u64, bool)>,
     may_lead: bool,
+    abstains_until: Moment,
     is_leaving: bool,
     /// A member has gone without a word, and may have left a transaction open.
     has_lost_peer: bool,
@@ -146,7 +150,8 @@ impl State {
 
 impl Fleet {
     pub fn new(parts: Parts) -> Fleet {
-        let Parts { member, prefix, wire, router, fences, store, clock, stats, may_lead } = parts;
+        let Parts { member, prefix, wire, router, fences, store, clock, stats, timeout, may_lead } =
+            parts;
         let (is_mixed, progress, has_call, has_deletes, has_chores) = Default::default();
         let fleet = Fleet {
             member: format!("{member:016x}"),
@@ -161,6 +166,7 @@ impl Fleet {
             store,
             clock,
             stats,
+            timeout,
             is_mixed,
             progress,
             has_call,

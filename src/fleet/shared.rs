@@ -24,7 +24,9 @@ use crate::value::{Layout, Packed};
 
 /// Then a load goes to the database, and a delete gives way to a new generation.
 const PATIENCE: Duration = Duration::from_millis(250);
-const KEYS_A_CALL: usize = 512;
+/// A call is kept short, since Redis serves nobody meanwhile. Each key counts as at least this much.
+const CALL_BYTES: usize = 2 << 20;
+const KEY_BYTES: usize = 4 << 10;
 /// In a cluster, keys are spread over this many slots.
 const BUCKETS: u8 = 64;
 const MAX_VALUE_BYTES: usize = 1 << 20;
@@ -124,17 +126,17 @@ impl Fleet {
     ) -> Vec<(Vec<usize>, Option<Vec<u8>>)> {
         let bucket = |Name(name): &Name| name[0] % BUCKETS;
         let mut groups = BTreeMap::<_, (Vec<usize>, Call)>::new();
-        let mut counts = [0; BUCKETS as usize];
+        let mut bytes = [0; BUCKETS as usize];
         for (index, (name, args)) in named.into_iter().enumerate() {
             let slot = if self.wire.is_sharded() { usize::from(bucket(&name)) } else { 0 };
             let new = || (Vec::new(), Call { keys: Vec::new(), args: common.into() });
             let (indices, call) =
-                groups.entry((slot, counts[slot] / KEYS_A_CALL)).or_insert_with(new);
+                groups.entry((slot, bytes[slot] / CALL_BYTES)).or_insert_with(new);
             let tail = format!("{{{}}}{}", bucket(&name), hex::encode(name.0));
             call.keys.push([&self.prefix, tail.as_bytes()].concat());
+            bytes[slot] += args.iter().map(Vec::len).sum::<usize>().max(KEY_BYTES);
             call.args.extend(args);
             indices.push(index);
-            counts[slot] += 1;
         }
         let (indices, calls): (Vec<_>, Vec<_>) = groups.into_values().unzip();
         if calls.is_empty() {
@@ -155,7 +157,8 @@ impl Fleet {
         let (state, now, reader) =
             (self.state.lock(), self.clock.now(), self.fences.tier().reader());
         let (view, mut common) = (&state.view, Stable::default());
-        let is_usable = now < state.lease_until && !view.is_mixed(self.config);
+        let is_usable =
+            now < state.lease_until && view.position == view.head && !view.is_mixed(self.config);
         common
             .write(format!("{VERSION} {} {} {} ", view.epoch, self.config, view.layout).as_bytes());
         for load in loads {
@@ -163,7 +166,7 @@ impl Fleet {
             let may_share = is_usable && !place.irregular && !state.outbox.doubts(*place);
             let Some(name) = self
                 .name(&load.key)
-                .filter(|_| may_share && self.fences.start_unfenced(&load, now))
+                .filter(|_| may_share && self.fences.start_unfenced(&load, self.clock))
             else {
                 others.push(load);
                 continue;
@@ -171,8 +174,7 @@ impl Fleet {
             let mut stamp = common.clone();
             stamp.write_u64(view.generations.get(&place.route.0).copied().unwrap_or_default());
             stamp.write(text);
-            let own =
-                reader.get(place.identity).filter(|it| self.fences.serves(it, *place, text, now));
+            let own = self.fences.find(&reader, *place, text, now);
             let least_life_ms = own.map_or(0, |it| {
                 it.stamp().deadline.millis_since(now).min(LONGEST_STAY_MS) * 5 / 4 + 20
             });

@@ -29,6 +29,8 @@ pub struct Beat {
     pub proven: Moment,
     pub covered: Vec<RouteId>,
     pub fed: Vec<RouteId>,
+    /// They were fed, and are evicted at each heartbeat now.
+    pub lost: Vec<RouteId>,
     /// The member that follows the feed lacks these.
     pub unknown: Vec<RouteId>,
 }
@@ -38,7 +40,9 @@ pub struct View {
     /// Counts joins. Positions compare only within one.
     pub membership: u64,
     pub epoch: String,
+    /// How far it has applied the log, and how far that went.
     pub position: u64,
+    pub head: u64,
     /// The position at which the members' set of configurations last changed.
     pub layout: u64,
     pub generations: BTreeMap<u16, u64>,
@@ -111,7 +115,7 @@ impl View {
     }
 
     pub fn receipt(&self) -> Receipt {
-        let View { membership, position, replied, mature_at, .. } = *self;
+        let View { membership, head: position, replied, mature_at, .. } = *self;
         Receipt { membership, position, replied, mature_at }
     }
 
@@ -144,13 +148,15 @@ impl Fleet {
         is_join: bool,
         events: &mut Vec<Event>,
     ) {
-        let [_, epoch, redis_ms, head, layout, leader, list, entries] = *reply else { return };
+        let [_, epoch, redis_ms, reached, head, layout, leader, list, entries] = *reply else {
+            return;
+        };
         (view.epoch, view.leader) = (epoch.text().into(), leader.text().into());
         if !view.leader.is_empty() && view.leader != self.member {
             view.predecessor.clone_from(&view.leader);
         }
-        [view.redis_ms, view.position, view.layout] =
-            [redis_ms, head, layout].map(|it| it.integer() as u64);
+        [view.redis_ms, view.position, view.head, view.layout] =
+            [redis_ms, reached, head, layout].map(|it| it.integer() as u64);
         let mut earlier = std::mem::take(&mut view.peers);
         for (id, peer) in members(list.text(), view.replied).filter(|(id, _)| *id != self.member) {
             let same = earlier.remove(id).filter(|it| it.serial == peer.serial);
@@ -218,12 +224,12 @@ impl Fleet {
                 _ = view.mappings.insert(config, Mapping::new(&self.router, manifest))
             }
             Message::Mature => (view.mature_at, view.is_known_mature) = (Moment(0), true),
-            Message::Beat { config, proven_ms, covered, fed } => {
+            Message::Beat { config, proven_ms, covered, fed, lost } => {
                 let mapping = mapping(config);
-                let [covered, fed] = [covered, fed]
+                let [covered, fed, lost] = [covered, fed, lost]
                     .map(|it| it.into_iter().filter_map(|it| mapping.route(it)).collect());
                 let (proven, unknown) = (view.moment_of(proven_ms), mapping.unknown.clone());
-                return Some(Event::Beat(Some(Beat { proven, covered, fed, unknown })));
+                return Some(Event::Beat(Some(Beat { proven, covered, fed, lost, unknown })));
             }
             Message::NoFeed => return Some(Event::Beat(None)),
             Message::Ask(ask) => return Some(Event::Asked(ask)),

@@ -33,7 +33,7 @@ pub trait Wire: Send + Sync {
     /// Returns each call's reply in RESP2. A call that fails or is dropped may still run, once.
     async fn run(&self, line: Line, calls: Vec<Call>) -> Vec<Result<Vec<u8>>>;
 
-    /// The log's connection has fallen silent.
+    /// The log's connection has failed, and its address may lead to another server by now.
     fn hang_up(&self);
 
     /// Returns when it may have missed a message.

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::pump::{Blind, Pump};
 use super::relay::Relay;
-use crate::feed::{Changes, Cover, Inspection, Log, explain, within};
+use crate::feed::{Changes, Cover, Inspection, Log, State, explain, within};
 use crate::fleet::Duty;
 use crate::key::RouteId;
 use crate::sql::{Fault, FaultKind};
@@ -23,6 +23,7 @@ const RETRY_WHILE_OFF: Duration = Duration::from_secs(5);
 const RETRY_WHILE_STALLED: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(500)];
 /// However long an attempt takes, trying takes at most this part of the time while the feed is off.
 const TIME_SHARE: u32 = 20;
+const LEADING_IN_VAIN: Duration = Duration::from_secs(2);
 const STARTING: Duration = Duration::from_secs(20);
 
 /// How the first attempt is going.
@@ -79,10 +80,13 @@ impl Follower {
     async fn take_turns(mut self) {
         let Some(relay) = self.relay.clone() else { return self.keep_streaming().await };
         let mut duty = relay.fleet.duty();
+        self.is_required.then(|| relay.require_feed());
         loop {
             let is_resting = *duty.borrow_and_update() == Duty::Rest;
-            (self.is_bound, self.said) = (self.is_bound || relay.has_run(), String::new());
-            self.may_take_over = relay.fleet.has_predecessor();
+            self.is_bound |= relay.has_run();
+            self.promised.extend(relay.promised().into_iter().map(|route| (route, None)));
+            self.may_take_over = relay.fleet.has_predecessor()
+                && self.pump.status.state(self.pump.cache.clock.now()) == State::Streaming;
             tokio::select! {
                 _ = duty.changed() => {}
                 () = async { if is_resting { self.rest(&relay).await } else { self.keep_streaming().await } } => {}
@@ -130,7 +134,7 @@ impl Follower {
 
     async fn keep_streaming(&mut self) {
         let [shortest, longest] = RETRY_WHILE_STALLED;
-        let mut pause = shortest;
+        let (mut pause, mut failing_since) = (shortest, Instant::now());
         loop {
             let began = Instant::now();
             // The libraries can panic on a log that they do not expect.
@@ -157,6 +161,15 @@ impl Follower {
                 pause = RETRY_WHILE_OFF.max(began.elapsed() * TIME_SHARE);
             }
             self.advance(Launch::Failed(cause));
+            if self.pump.status.state(self.pump.cache.clock.now()) == State::Streaming {
+                failing_since = Instant::now();
+            }
+            // Another member may have better luck.
+            if let Some(relay) =
+                self.relay.as_ref().filter(|_| failing_since.elapsed() > LEADING_IN_VAIN)
+            {
+                relay.fleet.step_back();
+            }
             sleep(pause).await;
         }
     }

@@ -65,10 +65,10 @@ impl Lease {
     /// There is no feed after all.
     pub fn cancel(&self) {
         let Terms { routes, held, .. } = std::mem::take(&mut *self.terms.lock());
-        routes
-            .into_iter()
-            .chain(held)
-            .for_each(|route| self.cache.fences.serve_until(route, Moment::NEVER));
+        for route in routes.into_iter().chain(held) {
+            self.cache.fences.evict(&[Scope::Route(route)]);
+            self.cache.fences.serve_until(route, Moment::NEVER);
+        }
         self.status.set_proven(None);
     }
 

@@ -286,7 +286,12 @@ impl Pump {
         if let Some(fleet) = self.cache.fleet.as_ref().filter(|_| Instant::now() >= self.next_beat)
         {
             self.next_beat = Instant::now() + self.lease.beat() / 2;
-            fleet.beat(asked, &self.lease.cover(std::iter::empty()), &self.status.fed_routes());
+            fleet.beat(
+                asked,
+                &self.lease.cover(std::iter::empty()),
+                &self.status.fed_routes(),
+                &blind.lost,
+            );
         }
         requests.into_iter().for_each(|request| _ = request.send(()));
         true

@@ -12,6 +12,7 @@ use super::lease::Lease;
 use crate::cache::Cache;
 use crate::feed::Status;
 use crate::fleet::{Ask, Beat, Duty, Event, Fleet};
+use crate::key::RouteId;
 use crate::sql::Database;
 
 /// Then it is asked again, since the leader may have changed.
@@ -34,6 +35,8 @@ pub struct Relay {
     has_news: watch::Sender<bool>,
     /// It was running then, so it is never off again.
     has_run: AtomicBool,
+    /// The routes that the last leader has fed wholly, now or once.
+    promised: Mutex<Vec<RouteId>>,
     is_resigning: AtomicBool,
     handed_over: Notify,
 }
@@ -46,7 +49,8 @@ impl Relay {
         status: Arc<Status>,
         lease: Option<Arc<Lease>>,
     ) -> Relay {
-        let (asks, asked, has_news, has_run, is_resigning, handed_over) = Default::default();
+        let (asks, asked, has_news, has_run, promised, is_resigning, handed_over) =
+            Default::default();
         let answers = broadcast::Sender::new(MAX_ASKS);
         Relay {
             fleet,
@@ -59,6 +63,7 @@ impl Relay {
             answers,
             has_news,
             has_run,
+            promised,
             is_resigning,
             handed_over,
         }
@@ -108,8 +113,10 @@ impl Relay {
         match beat {
             // Its own beats come back to it too.
             _ if self.is_leading() && *self.has_news.borrow() => {}
+            None if self.has_run() => {}
             None => lease.cancel(),
-            Some(Beat { proven, covered, mut fed, unknown }) => {
+            Some(Beat { proven, covered, mut fed, lost, unknown }) => {
+                *self.promised.lock() = [&fed[..], &lost].concat();
                 lease.hold(unknown);
                 lease.cover(covered.into_iter());
                 fed.sort_unstable();
@@ -125,6 +132,14 @@ impl Relay {
 
     pub fn has_run(&self) -> bool {
         self.has_run.load(Relaxed)
+    }
+
+    pub fn require_feed(&self) {
+        self.has_run.store(true, Relaxed);
+    }
+
+    pub fn promised(&self) -> Vec<RouteId> {
+        self.promised.lock().clone()
     }
 
     pub async fn news(&self) {

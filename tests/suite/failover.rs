@@ -185,7 +185,7 @@ fn a_cluster_looks_like_one_server() {
     client.pipeline(keys.iter().map(|key| format!("SET {key} 1")));
     assert_eq!(scan_all(&mut client, "SCAN CURSOR MATCH k*", |_| ()), keys);
     client.expect("FLUSHALL => OK");
-    cluster.0.iter().for_each(|node| node.client().expect("DBSIZE => 0"));
+    cluster.0.iter().for_each(|node| node.client().expect("KEYS [^f]* => []"));
     assert!(
         crate::support::check(&db, &cluster.0[0].settings())
             .unwrap_err()

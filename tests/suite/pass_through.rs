@@ -123,8 +123,13 @@ fn forebays_own_keys_and_keys_that_a_route_hides_are_out_of_reach() {
     );
     client.expect("FLUSHALL => OK \n RANDOMKEY => nil");
     assert_eq!(
-        redis.client().pipeline(["KEYS *", "SELECT 3", "KEYS *"]),
-        ["[forebay:own]", "OK", "[forebay:own]"]
+        redis.client().pipeline([
+            "KEYS [^f]*",
+            "EXISTS forebay:own forebay:{fleet}",
+            "SELECT 3",
+            "KEYS *"
+        ]),
+        ["[]", "2", "OK", "[forebay:own]"]
     );
     assert_eq!(db.run("SELECT count(*) FROM users"), "2");
 }

@@ -13,12 +13,17 @@ use crate::command::replies::Blocks;
 use crate::command::session::{Outcome, Turn};
 use crate::error::Result;
 use crate::fleet::Duty;
+use crate::glob;
 use crate::plain::{Census, DATABASES};
 use crate::resp::{Args, Out, Raw};
-use crate::upstream::Upstream;
+use crate::upstream::{Node, Upstream};
 
 /// Some clients refuse features below this version, and use newer commands from 8.0.
 pub const REDIS_VERSION: &str = "7.4.0";
+
+const PATIENCE: Duration = Duration::from_millis(500);
+/// In a larger database, `keyspace` counts hidden keys too.
+const MAX_SEARCHED_KEYS: i64 = 5000;
 
 /// Ours is last: redis-cli takes the first field whose name ends in the one that it wants.
 const SECTIONS: &[(&str, Fill)] = &[
@@ -60,8 +65,7 @@ pub fn info(turn: &mut Turn, args: Args) -> Outcome {
     let needs_upstream = !turn.is_in_transaction
         && sections.iter().any(|(name, _)| matches!(*name, "Memory" | "Keyspace"));
     let service = turn.session.service.clone();
-    let write = move |replies: Vec<Vec<u8>>, out: &mut Out| {
-        let remote: String = replies.iter().map(|reply| Raw(reply).text()).collect();
+    let write = move |remote: String, out: &mut Out| {
         let section = |(name, fill): &&(&str, Fill)| {
             let mut lines = Lines { text: format!("# {name}\r\n"), remote: &remote };
             fill(&service, &mut lines);
@@ -72,10 +76,31 @@ pub fn info(turn: &mut Turn, args: Args) -> Outcome {
     };
     match turn.service.upstream.clone().filter(|_| needs_upstream) {
         Some(upstream) => {
-            Ok(turn.defer(Blocks::Everything, args, ask_briefly(upstream, vec!["INFO"]), write))
+            Ok(turn.defer(Blocks::Everything, args, describe_upstream(upstream), write))
         }
-        None => Ok(write(Vec::new(), turn.out())?),
+        None => Ok(write(String::new(), turn.out())?),
     }
+}
+
+/// Each master's INFO, and lines of our own that count a fleet's keys among those of database 0.
+async fn describe_upstream(upstream: Arc<Upstream>) -> Result<String> {
+    let pattern = glob::starting_with(&upstream.prefix);
+    let count_own = async |node: Arc<Node>| {
+        let size = Raw(&node.ask(0, &["DBSIZE"]).await.ok()?).integer();
+        let scan = (size <= MAX_SEARCHED_KEYS)
+            .then(|| node.scan(0, 0, usize::MAX, [Some(&pattern), None]));
+        let (_, keys) = scan?.await.ok()?;
+        let expiring = keys.iter().filter(|key| !key.ends_with(b"}")).count();
+        Some(format!("own:keys={},expires={expiring}\r\n", keys.len()))
+    };
+    let counts =
+        join_all(upstream.masters().into_iter().map(|node| timeout(PATIENCE, count_own(node))));
+    let (counts, replies) = tokio::join!(counts, ask_briefly(upstream.clone(), vec!["INFO"]));
+    Ok(replies?
+        .iter()
+        .map(|reply| Raw(reply).text().into())
+        .chain(counts.into_iter().flatten().flatten())
+        .collect())
 }
 
 /// What the masters say that answer soon. Clients need INFO to connect, also while Redis is down.
@@ -84,7 +109,7 @@ pub async fn ask_briefly(
     words: Vec<&'static str>,
 ) -> Result<Vec<Vec<u8>>> {
     let masters = upstream.masters();
-    let asked = masters.iter().map(|node| timeout(Duration::from_millis(500), node.ask(0, &words)));
+    let asked = masters.iter().map(|node| timeout(PATIENCE, node.ask(0, &words)));
     Ok(join_all(asked).await.into_iter().flatten().flatten().collect())
 }
 
@@ -145,12 +170,21 @@ fn replication(_: &Service, lines: &mut Lines) {
 
 fn keyspace(service: &Service, lines: &mut Lines) {
     for db in 0..DATABASES {
-        let Census { mut keys, mut expiring } = service.plain.census(db);
-        for line in lines.remote_values(&format!("db{db}")) {
-            let mut numbers = line.split([',', '=']).filter_map(|word| word.parse::<usize>().ok());
-            (keys, expiring) =
-                (keys + numbers.next().unwrap_or(0), expiring + numbers.next().unwrap_or(0));
-        }
+        let sum = |name: &str, place: usize| {
+            let number = |line: &str| {
+                line.split([',', '=']).filter_map(|word| word.parse::<usize>().ok()).nth(place)
+            };
+            lines.remote_values(name).into_iter().filter_map(number).sum::<usize>()
+        };
+        let remote = |place| {
+            sum(&format!("db{db}"), place).saturating_sub(if db == 0 {
+                sum("own", place)
+            } else {
+                0
+            })
+        };
+        let Census { keys, expiring } = service.plain.census(db);
+        let (keys, expiring) = (keys + remote(0), expiring + remote(1));
         if keys > 0 {
             lines.add(
                 format_args!("db{db}"),

@@ -40,7 +40,7 @@ const PLACE_BITS: u32 = 10;
 const CACHE: u64 = (1 << PLACE_BITS) - 1;
 /// Above this many keys in an upstream, DBSIZE does not look for hidden ones among them.
 const MAX_EXACT_KEYS: i64 = 100_000;
-/// RANDOMKEY gives up after this many hidden keys.
+/// RANDOMKEY stops drawing after this many hidden keys.
 const RANDOM_DRAWS: usize = 16;
 
 /// The options of SCAN and HSCAN.
@@ -283,6 +283,18 @@ fn random_key(turn: &mut Turn, args: Args) -> Outcome {
             let reply = node.ask(survey.db, &["RANDOMKEY"]).await?;
             if let Some(key) = Raw(&reply).bytes().filter(|key| survey.shows_plain(key)) {
                 return Ok((survey, Some(key.to_vec())));
+            }
+        }
+        // The shared tier may outnumber the plain keys by far.
+        for node in masters {
+            let mut cursor = Some(0);
+            while let Some(at) = cursor {
+                let (next, mut keys) = node.scan(survey.db, at, usize::MAX, [None, None]).await?;
+                keys.retain(|key| survey.shows_plain(key));
+                if let Some(key) = fastrand::choice(keys) {
+                    return Ok((survey, Some(key)));
+                }
+                cursor = Some(next).filter(|&next| next != 0);
             }
         }
         Ok((survey, None))

@@ -103,3 +103,37 @@ fn a_route_that_the_leader_lacks_is_not_cached_until_one_that_has_it_leads() {
     fleet.db.run("UPDATE later SET n = 2");
     client.expect("FOREBAY.SYNC => OK \n GET later:1 => 2");
 }
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
+fn a_leader_that_cannot_follow_the_feed_makes_way_and_a_lost_table_stays_lost() {
+    let (db, redis) = (Db::postgres(), Redis::start());
+    let relay = Relay::to(&db.url);
+    let (own_way, following) =
+        (format!("changes_url = '{}'", relay.url), FOLLOWING.replace("'1m'", "'1s'"));
+    let mut fleet = Fleet::with_routes(db, &format!("{own_way}{following}"), &redis, 1);
+    fleet.db.run("ALTER PUBLICATION forebay DROP TABLE t");
+    eventually("it says so", || fleet.proxies[0].log().contains("has lost"));
+    fleet.proxies.push(Forebay::serve(&fleet.db, &fleet.settings.replace(&own_way, "")));
+    relay.fall_silent();
+    eventually("the other leads", || leader(&fleet) == 1);
+    for value in 1..3 {
+        fleet.proxies[0].wait_for_feed("streaming");
+        fleet.db.run(&format!("UPDATE t SET n = {value} WHERE id = 1"));
+        eventually("it shows", || fleet.proxies[0].client().call("GET n:1") == value.to_string());
+    }
+}
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
+fn a_member_catches_up_with_a_log_that_takes_several_replies() {
+    let redis = Redis::start();
+    let db = Db::sqlite();
+    db.run("CREATE TABLE wide (name TEXT PRIMARY KEY)");
+    let routes = format!("{FOLLOWING}[[route]]\nkey = 'wide:{{name}}'\ntable = 'wide'");
+    let fleet = Fleet::with_routes(db, &routes, &redis, 2);
+    let (mut follower, padding) = (fleet.proxies[1 - leader(&fleet)].client(), "x".repeat(2000));
+    cache(&mut follower, &format!("GET wide:999{padding} => nil"));
+    fleet.db.run(&format!("INSERT INTO wide SELECT id || '{padding}' FROM t"));
+    follower.expect(&format!("FOREBAY.SYNC => OK \n EXISTS wide:999{padding} => 1"));
+}

@@ -60,10 +60,11 @@ fn a_restarted_proxy_refills_from_the_shared_tier_with_the_deadlines_that_it_had
             [&mut first, &mut second].map(|it| it.call("PTTL n:1").parse::<u64>().unwrap());
         assert!(later <= earlier + 5 && later > earlier / 2, "{later} after {earlier}");
     }
-    first.expect("KEYS forebay* => []");
+    first.expect("KEYS forebay* => [] \n SET plain 1 => OK \n RANDOMKEY => plain");
+    assert!(first.call("INFO keyspace").contains("keys=1,expires=0"));
     let mut direct = redis.client();
     assert!(
-        direct.call("INFO keyspace").contains("keys=203,expires=202"),
+        direct.call("INFO keyspace").contains("keys=204,expires=202"),
         "only the log stays for ever"
     );
 }
@@ -175,6 +176,21 @@ fn a_full_redis_still_carries_the_fences() {
     redis.client().expect("CONFIG SET maxmemory 1 => OK");
     first.expect("SET plain 1 => !OOM \n SET n:1 1 => OK");
     cache(&mut second, "GET n:1 => 1");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
+fn a_redis_that_has_become_a_replica_grants_nothing() {
+    let (redis, master) = (Redis::start(), Redis::start());
+    let fleet = Fleet::with_routes(Db::sqlite(), "", &redis, 1);
+    let [mut client] = fleet.clients();
+    cache(&mut client, "GET n:1 => 0");
+    redis.client().expect(&format!("REPLICAOF 127.0.0.1 {} => OK", master.port));
+    fleet.db.run("UPDATE t SET n = 1");
+    eventually("its lease ends", || client.call("GET n:1") == "1");
+    client.expect("SET n:1 2 => !DBERR Redis cannot be reached");
+    redis.client().expect("REPLICAOF NO ONE => OK");
+    cache(&mut client, "GET n:1 => 1");
 }
 
 #[test]

@@ -16,7 +16,7 @@ use database::Tables;
 use proxy::{Proxy, read};
 use redis::Redis;
 
-const SEEDS: u64 = 200;
+const SEEDS: u64 = 2000;
 const ROWS: usize = 4;
 const DIRECT_ROW: usize = 2;
 const EVENTUAL_ROW: usize = 3;

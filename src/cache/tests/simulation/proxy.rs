@@ -63,6 +63,7 @@ impl Proxy {
             store: store.clone(),
             clock,
             stats: stats.clone(),
+            timeout: TIMEOUT,
             may_lead: true,
         }));
         let cache = Cache::new(Parts {

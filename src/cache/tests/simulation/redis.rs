@@ -81,7 +81,9 @@ impl Redis {
         };
         let list = |items: Vec<Value>| items.into_lua(lua);
         match words {
-            [b"INFO", _] => format!("master_replid:{:012x}", shard.failovers).into_lua(lua),
+            [b"INFO", _] => {
+                format!("role:master master_replid:{:012x}", shard.failovers).into_lua(lua)
+            }
             [b"TIME"] => [now / 1000, now % 1000 * 1000].map(|it| it.to_string()).into_lua(lua),
             [b"HGET", _, field] => Ok(text(hash.get(*field))),
             [b"HMGET", _, fields @ ..] => {
@@ -99,6 +101,7 @@ impl Redis {
             [b"MGET", keys @ ..] => {
                 list(keys.iter().map(|it| text(strings.get(*it).map(|it| &it.0))).collect())
             }
+            [b"GET", key] => Ok(text(strings.get(*key).map(|it| &it.0))),
             [b"PTTL", key] => strings.get(*key).map_or(0, |it| it.1 - now).into_lua(lua),
             [b"SET", key, value, b"PX", life] => {
                 let life: u64 = str::from_utf8(life).unwrap().parse().unwrap();
