@@ -4,6 +4,7 @@
 mod database;
 mod proxy;
 mod redis;
+mod schedules;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -47,8 +48,8 @@ struct Summary {
 }
 
 impl Outage {
-    fn begin(&self) {
-        *self.0.lock() = Some(Instant::now() + Duration::from_millis(fastrand::u64(50..3000)));
+    fn begin(&self, millis: u64) {
+        *self.0.lock() = Some(Instant::now() + Duration::from_millis(millis));
     }
 
     fn end(&self) -> Option<Instant> {
@@ -81,6 +82,19 @@ async fn delay() {
 }
 
 impl World {
+    /// Its clients are busy for [`TROUBLE`] from `began`.
+    fn new(ttl: Duration, began: Instant) -> Arc<World> {
+        let (tables, known, history, violation) = Default::default();
+        Arc::new(World {
+            tables,
+            redis: Arc::new(Redis::new()),
+            ttl,
+            began,
+            known,
+            history,
+            violation,
+        })
+    }
     fn is_busy(&self) -> bool {
         self.began.elapsed() < TROUBLE
     }
@@ -104,8 +118,8 @@ impl World {
         let proxy = &mut proxies[fastrand::usize(..proxies.len())];
         let shard = &self.redis.shards[fastrand::usize(..2)];
         match fastrand::u8(..12) {
-            0 | 1 => proxy.pause.begin(),
-            2 | 3 => proxy.partition.begin(),
+            0 | 1 => proxy.pause.begin(fastrand::u64(50..3000)),
+            2 | 3 => proxy.partition.begin(fastrand::u64(50..3000)),
             4 => *proxy = Proxy::start(self, is_rolling && fastrand::bool()),
             5 => {
                 proxy.fleet.leave();
@@ -144,10 +158,8 @@ impl World {
 }
 
 async fn simulate() -> Result<Summary, String> {
-    let (tables, known, history, violation) = Default::default();
-    let ttl = Duration::from_secs(if happens(0.2) { 2 } else { 300 });
-    let (redis, began) = (Arc::new(Redis::new()), Instant::now());
-    let world = Arc::new(World { tables, redis, ttl, began, known, history, violation });
+    let began = Instant::now();
+    let world = World::new(Duration::from_secs(if happens(0.2) { 2 } else { 300 }), began);
     let (is_rolling, rest_ms) = (happens(0.3), [600, 1500, 4000][fastrand::usize(..3)]);
     let mut proxies: Vec<_> =
         (0..fastrand::usize(2..=3)).map(|_| Proxy::start(&world, false)).collect();

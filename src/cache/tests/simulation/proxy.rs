@@ -37,6 +37,7 @@ pub struct Proxy {
     pub fleet: Arc<Fleet>,
     pub pause: Outage,
     pub partition: Outage,
+    pub lag: Outage,
     tasks: JoinSet<()>,
 }
 
@@ -54,10 +55,15 @@ impl Proxy {
         let store = Arc::new(Database { tables: world.tables.clone(), router: router.clone() });
         let (clock, stats, partition) =
             (Clock::start(), Arc::<Stats>::default(), Outage::default());
+        let lag = Outage::default();
         let fleet = Arc::new(Fleet::new(fleet::Parts {
             member: fastrand::u64(..),
             prefix: Vec::new(),
-            wire: Arc::new(Network { redis: world.redis.clone(), partition: partition.clone() }),
+            wire: Arc::new(Network {
+                redis: world.redis.clone(),
+                partition: partition.clone(),
+                lag: lag.clone(),
+            }),
             router: router.clone(),
             fences: fences.clone(),
             store: store.clone(),
@@ -81,7 +87,7 @@ impl Proxy {
             timeout: TIMEOUT,
         });
         let mut proxy =
-            Proxy { cache, fleet, pause: Outage::default(), partition, tasks: JoinSet::new() };
+            Proxy { cache, fleet, pause: Outage::default(), partition, lag, tasks: JoinSet::new() };
         let (cache, fleet) = (proxy.cache.clone(), proxy.fleet.clone());
         (0..4).for_each(|_| proxy.spawn(cache.clone().run_lane()));
         (0..2).for_each(|_| proxy.spawn(keep_reading(world.clone(), cache.clone())));
@@ -155,20 +161,20 @@ async fn keep_writing(world: Arc<World>, cache: Arc<Cache>) {
             continue;
         }
         let row = [0, 0, 0, 0, 1, EVENTUAL_ROW][fastrand::usize(..6)];
-        let key =
-            key(&cache, &format!("{}{row}", if row == EVENTUAL_ROW { "e" } else { "a" })).unwrap();
-        let write = Write::new(
-            vec![Step { key, op: Op::put("v".into()) }],
-            None,
-            cache.deadline(cache.clock.now()),
-        );
-        cache.submit(std::slice::from_ref(&write));
-        if let Ok([Answer::Integer(version)]) = cache.written(&write).await.as_deref()
-            && row != EVENTUAL_ROW
-        {
-            world.learn(row, *version as u64);
+        if row == EVENTUAL_ROW {
+            write(&cache, "e3").await;
+        } else if let Some(version) = write(&cache, &format!("a{row}")).await {
+            world.learn(row, version);
         }
     }
+}
+
+pub async fn write(cache: &Cache, text: &str) -> Option<u64> {
+    let step = Step { key: key(cache, text)?, op: Op::put("v".into()) };
+    let write = Write::new(vec![step], None, cache.deadline(cache.clock.now()));
+    cache.submit(std::slice::from_ref(&write));
+    let [Answer::Integer(version)] = cache.written(&write).await.ok()?[..] else { return None };
+    Some(version as u64)
 }
 
 /// A write in SQL, and then FOREBAY.EVICT. The feed evicts in the same way.

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use mlua::{Function, IntoLua, Lua, Value, Variadic};
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::{Outage, delay, happens};
 use crate::error::{Error, Result};
@@ -45,6 +45,8 @@ pub struct Redis {
 pub struct Network {
     pub redis: Arc<Redis>,
     pub partition: Outage,
+    /// Holds a reply until it ends, and then turns into a partition.
+    pub lag: Outage,
 }
 
 thread_local! {
@@ -119,7 +121,7 @@ impl Redis {
         }
     }
 
-    fn run(&self, line: Line, Call { keys, args }: &Call) -> Bytes {
+    pub fn run(&self, line: Line, Call { keys, args }: &Call) -> Bytes {
         let (shard, mut reply) = (RefCell::new(self.shards[line as usize].lock()), Vec::new());
         let script = |(lua, scripts): &(Lua, [Function; 2])| {
             lua.scope(|scope| {
@@ -164,6 +166,11 @@ impl Wire for Network {
             calls.iter().map(|call| Ok(redis.run(line, call))).collect()
         });
         let replies = replies.await.unwrap();
+        if let Some(end) = self.lag.end() {
+            sleep_until(end).await;
+            self.partition.begin(3000);
+            return replies;
+        }
         delay().await;
         if self.partition.is_on() || happens(0.005) { lost } else { replies }
     }
