@@ -55,16 +55,6 @@ local function append(id, payload)
   return entry
 end
 
--- The two lowest positions. A writer waits for all members but itself.
----@return number, number
-local function laggards()
-  local lowest, second = math.huge, math.huge
-  for _, member in ipairs(members) do
-    lowest, second = math.min(lowest, member.position), math.min(second, math.max(lowest, member.position))
-  end
-  return lowest, second
-end
-
 local is_lost, mine = state.server ~= server, find(me)
 local is_joining = mode == 'join' or mode == 'reset'
 if mine and tonumber(serial) <= mine.serial then
@@ -82,7 +72,7 @@ if not is_refused and (is_lost or is_foreign or mode == 'reset') then
   members, mine = {}, nil
 end
 state.head, state.tail = tonumber(state.head), tonumber(state.tail)
-local old_head, old_lowest, old_second = state.head, laggards()
+local old_head, old_position = state.head, mine and mine.position
 
 if is_refused then
   -- The members may know their database by what it was before a restart.
@@ -154,8 +144,12 @@ else
   end
 end
 
+local lowest, left_behind = math.huge, 0
+for _, member in ipairs(members) do
+  lowest, left_behind = math.min(lowest, member.position), left_behind + (member.position == old_position and 1 or 0)
+end
+
 -- A member that the log leaves behind joins again.
-local lowest, second = laggards()
 while state.tail < old_head
   and (state.tail < lowest or state.head - state.tail > MAX_ENTRIES or state.bytes + 0 > MAX_BYTES) do
   state.tail = state.tail + 1
@@ -168,7 +162,9 @@ for index, field in ipairs(FIELDS) do
   saved[2 * index - 1], saved[2 * index] = field, state[field]
 end
 redis.call('HSET', key, unpack(saved))
-if #members > 1 and (second ~= old_second or lowest ~= old_lowest and lowest < second) or state.head > old_head then
+-- A writer waits for all members but itself, so only the last two to move on from a position say so.
+local has_moved = mine and mine.position ~= old_position
+if #members > 1 and (state.head > old_head or has_moved and left_behind <= 1) or is_refused then
   redis.call('PUBLISH', key, state.epoch .. ' ' .. state.head .. ' ' .. state.members)
 end
 if is_refused then
