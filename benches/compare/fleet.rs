@@ -76,8 +76,9 @@ pub fn run(postgres: &Postgres) {
 }
 
 fn hits(postgres: &Postgres) {
-    let Fleet { mut members, valkey: _valkey } = Fleet::start(postgres, 3, Cores::Server);
-    let servers = [members.swap_remove(1), Server::forebay(postgres, Cores::Server, &settings())];
+    let mut fleet = Fleet::start(postgres, 3, Cores::Server);
+    let servers =
+        [fleet.members.swap_remove(1), Server::forebay(postgres, Cores::Server, &settings())];
     Cores::Client.move_here();
     let (get, ids) = (load::get(VALUE_BYTES), load::zipf(ROWS, 0.99));
     servers.iter().chain(&servers).for_each(|server| load::each_key_once(server, &get));

@@ -111,6 +111,11 @@ fn serve(source: &Source, announce: impl FnOnce(&Proxy)) -> Result<(), Failure> 
     let config = parse(source)?;
     // Each client takes a descriptor, and the usual soft limit is 1024.
     _ = rlimit::increase_nofile_limit(u64::MAX);
+    // Huge pages speed up hits, but the allocator then holds some 20 MiB more: too much for a small tier.
+    #[cfg(target_os = "linux")]
+    if config.cache.memory < 128 << 20 {
+        _ = rustix::thread::disable_transparent_huge_pages(true);
+    }
     runtime(config.workers)?.block_on(async {
         let proxy = Proxy::start(&config).await.map_err(|problem| source.render(&problem))?;
         let on = |kind| signal(kind).map_err(failed("cannot handle signals"));

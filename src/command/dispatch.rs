@@ -231,6 +231,9 @@ impl<'a> Turn<'a> {
         let Some(upstream) = &self.service.upstream else { return Ok(Venue::Here) };
         let patterns = sort_patterns(args).filter(|_| verb.name().starts_with("sort"));
         keys.clone().chain(patterns).try_for_each(|key| self.refuse_own_key(key))?;
+        if verb.name() == "publish" && args[1].starts_with(&upstream.prefix) {
+            self.refuse_own_key(&args[1])?;
+        }
         let slot = match verb {
             Verb::Foreign(spec) if positions.is_empty() && upstream.is_cluster() => spec
                 .key_positions(args, true)

@@ -85,6 +85,12 @@ impl Session {
         {
             has_relayed = true;
             match event {
+                Event::Frame(frame)
+                    if self
+                        .service
+                        .upstream
+                        .as_ref()
+                        .is_some_and(|it| is_hidden(Raw(&frame), &it.prefix)) => {}
                 Event::Frame(frame) => subscriptions.relay(Raw(&frame), out),
                 Event::Done if subscriptions.counts == [0; 2] => self.subscriptions = None,
                 Event::Done => subscriptions.is_changing = false,
@@ -99,6 +105,20 @@ impl Session {
         }
         has_relayed
     }
+}
+
+/// Whether it is a fleet's own message, or Redis's notice about one of its keys.
+fn is_hidden(frame: Raw, prefix: &[u8]) -> bool {
+    let at = match frame.item(0).text() {
+        "message" => 1,
+        "pmessage" => 2,
+        _ => return false,
+    };
+    let [channel, message] = [at, at + 1].map(|at| frame.item(at).bytes().unwrap_or_default());
+    let key = channel
+        .strip_prefix(b"__keyspace@0__:")
+        .or(channel.starts_with(b"__keyevent@0__:").then_some(message));
+    key.unwrap_or(channel).starts_with(prefix)
 }
 
 impl Subscriptions {

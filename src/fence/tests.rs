@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicBool;
 
 use super::*;
+use crate::error::Error;
 use crate::key::KeyText;
 use crate::value::Packed;
 

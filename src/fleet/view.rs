@@ -160,10 +160,10 @@ impl Fleet {
         let mut earlier = std::mem::take(&mut view.peers);
         for (id, peer) in members(list.text(), view.replied).filter(|(id, _)| *id != self.member) {
             let old = earlier.remove(id);
-// A push may have overtaken this reply.
-let position = old.as_ref().map_or(0, |it| it.position).max(peer.position);
-let seen = old.filter(|it| it.serial == peer.serial).map_or(peer.seen, |it| it.seen);
-view.peers.insert(id.into(), Peer { seen, position, ..peer });
+            // A push may have overtaken this reply.
+            let position = old.as_ref().map_or(0, |it| it.position).max(peer.position);
+            let seen = old.filter(|it| it.serial == peer.serial).map_or(peer.seen, |it| it.seen);
+            view.peers.insert(id.into(), Peer { seen, position, ..peer });
         }
         let mut entries: Vec<_> = entries.items().filter_map(entry).collect();
         if is_join {

@@ -47,6 +47,7 @@ mod aside;
 mod clients;
 mod command_line;
 mod commands;
+mod counters;
 mod differential;
 mod expiring_rows;
 mod failover;

@@ -1,7 +1,7 @@
 //! Running a batch of writes inside one open transaction.
 //!
-//! The batch is cut into rounds. A round holds steps of one route that touch different rows, so it
-//! can lock, read and write them together. Each run's steps keep their order, and no other step
+//! The batch is cut into rounds. A round holds steps of one route that touch different rows, or count
+//! on one, so it can lock, read and write them together. Each run's steps keep their order, and no other step
 //! comes between those of one write.
 
 mod fields;
@@ -11,7 +11,7 @@ mod sql_writer;
 mod table_writer;
 mod trace;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 
 pub use sql_writer::{Mutation, SqlWriter};
 pub use table_writer::TableWriter;
@@ -24,7 +24,7 @@ use crate::clock::Moment;
 use crate::error::Result;
 use crate::key::{ByIdentity, Place, Scope};
 use crate::op::{Answer, Op};
-use crate::route::{Route, Router};
+use crate::route::{Column, Kind, Route, Router};
 
 pub enum Writer {
     None,
@@ -129,12 +129,16 @@ impl Stage<'_> {
         let (lead, followers) = runs.split_first_mut()?;
         let first = lead.pop_front()?;
         let (route, mut round) = (self.router.route(first.1.key.place.route), vec![first]);
-        let mut rows = HashSet::<_, ByIdentity>::from_iter([first.1.key.place.identity]);
-        let mut fits = |step: &Step| {
+        let mut rows =
+            HashMap::<_, _, ByIdentity>::from_iter([(first.1.key.place.identity, first.1)]);
+        let mut fits = |step: &'s Step| {
             step.key.place.route == route.id
                 && matches!(step.op, Op::Delete) == matches!(first.1.op, Op::Delete)
                 && self.may_share(route, step)
-                && rows.insert(step.key.place.identity)
+                && match *rows.entry(step.key.place.identity).or_insert(step) {
+                    earlier if std::ptr::eq(earlier, step) => true,
+                    earlier => may_fold(route, earlier, step),
+                }
         };
         if !self.may_share(route, first.1) {
             return Some(round);
@@ -161,4 +165,22 @@ impl Stage<'_> {
             && !step.op.only_looks()
             && (step.op.is_blind() || !writer.has_triggers())
     }
+}
+
+/// Whether two steps on one row can be one update. The database sees only the last value, so the
+/// counter must move one way: then a range that it checks holds for those between too.
+fn may_fold(route: &Route, earlier: &Step, later: &Step) -> bool {
+    let (Op::Increment { field, delta }, Op::Increment { field: other, delta: next }) =
+        (&earlier.op, &later.op)
+    else {
+        return false;
+    };
+    let is_counter = |it: &&Column| field.as_ref().is_none_or(|name| it.name.as_bytes() == name);
+    (&earlier.key, field, delta.signum()) == (&later.key, other, next.signum())
+        && route
+            .shape
+            .columns
+            .iter()
+            .find(is_counter)
+            .is_some_and(|it| matches!(it.kind, Kind::Int { .. }))
 }

@@ -1,12 +1,17 @@
 //! Writes on a table route: lock and read the rows, decide in Rust, and write what changed.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use indexmap::IndexMap;
+use smallvec::SmallVec;
 
 use super::row_edits::{RowEdits, Verb};
 use super::{Stage, fields};
 use crate::clock::Moment;
 use crate::error::{self, Error};
+use crate::key::ByIdentity;
 use crate::op::{self, Answer, Edit, Op, counter};
 use crate::route::{Cell, Change, Column, Image, Route, TableEffects};
 use crate::sql::catalog::Table;
@@ -88,30 +93,46 @@ impl TableWriter {
         route: &Route,
         steps: &[&Step],
     ) -> Result<Vec<error::Result<Answer>>, Fault> {
-        let keys: Vec<Vec<Cell>> = steps.iter().map(|it| route.key_cells(&it.key.text)).collect();
+        let mut rows = IndexMap::<_, SmallVec<[usize; 1]>, ByIdentity>::default();
+        steps
+            .iter()
+            .enumerate()
+            .for_each(|(at, step)| rows.entry(step.key.place.identity).or_default().push(at));
+        let keys: Vec<_> =
+            rows.values().map(|own| route.key_cells(&steps[own[0]].key.text)).collect();
         let old = self.lock(stage, &keys).await?;
         let mut groups = BTreeMap::<(Verb, Vec<usize>), Vec<Row>>::new();
-        let (mut answers, mut reread) = (Vec::new(), Vec::new());
-        for (index, step) in steps.iter().enumerate() {
+        let (mut answers, mut reread) = (vec![Ok(Answer::Nil); steps.len()], Vec::new());
+        for (index, own) in rows.values().enumerate() {
             let was_absent =
-                stage.absent.extract_if(.., |place| *place == step.key.place).count() > 0;
+                stage.absent.extract_if(.., |place| *place == steps[own[0]].key.place).count() > 0;
             if was_absent && old[index].is_some() {
                 return Err(Fault::refused(op::CHANGED));
             }
-            let decision =
-                self.decide(route, &step.op, &keys[index], old[index].as_deref(), stage.now);
-            if let Ok(Decision { verb: Some(verb), cells, .. }) = &decision {
-                let values = keys[index].iter().chain(cells.values()).cloned().collect();
-                groups.entry((*verb, cells.keys().copied().collect())).or_default().push(values);
-                match (verb, old[index].as_deref().map(|row| self.image(row))) {
-                    (Verb::Delete, Some(row)) => self.cover(stage, Change::Delete(row)),
-                    (_, Some(row)) if !self.watches_values => {
-                        self.cover(stage, Change::Update(row, row))
+            let (mut row, mut edit) = (old[index].as_deref().map(Cow::Borrowed), None);
+            for &at in own {
+                let decision =
+                    self.decide(route, &steps[at].op, &keys[index], row.as_deref(), stage.now);
+                answers[at] = decision.map(|Decision { verb, mut cells, answer }| {
+                    if let Some(verb) = verb {
+                        if own.len() > 1 {
+                            self.foresee(&mut row, &cells);
+                        }
+                        edit.get_or_insert((verb, BTreeMap::new())).1.append(&mut cells);
                     }
-                    _ => reread.push(index),
-                }
+                    answer
+                });
             }
-            answers.push(decision.map(|decision| decision.answer));
+            let Some((verb, cells)) = edit else { continue };
+            let values = keys[index].iter().chain(cells.values()).cloned().collect();
+            groups.entry((verb, cells.into_keys().collect())).or_default().push(values);
+            match (verb, old[index].as_deref().map(|row| self.image(row))) {
+                (Verb::Delete, Some(row)) => self.cover(stage, Change::Delete(row)),
+                (_, Some(row)) if !self.watches_values => {
+                    self.cover(stage, Change::Update(row, row))
+                }
+                _ => reread.push(index),
+            }
         }
         for ((verb, positions), rows) in groups {
             let columns: Vec<_> =
@@ -128,6 +149,14 @@ impl TableWriter {
             self.cover(stage, old.map_or(Change::Insert(new), |old| Change::Update(old, new)));
         }
         Ok(answers)
+    }
+
+    /// The row as the next step on it would have read it.
+    fn foresee(&self, row: &mut Option<Cow<[Cell]>>, cells: &BTreeMap<usize, Cell>) {
+        let row = row
+            .get_or_insert_with(|| vec![Cell::Null; self.locks[0].columns.len()].into())
+            .to_mut();
+        cells.iter().for_each(|(&position, cell)| row[position] = cell.clone());
     }
 
     async fn lock(

@@ -104,6 +104,18 @@ fn writes_and_evictions_reach_every_member_before_their_reply() {
 
 #[test]
 #[ignore = "needs the servers of tests/run"]
+fn clients_neither_hear_nor_speak_on_the_fleets_channel() {
+    let redis = Redis::start();
+    redis.client().expect("CONFIG SET notify-keyspace-events KEA => OK");
+    let fleet = Fleet::with_routes(Db::sqlite(), "", &redis, 2);
+    let [mut listener, mut client] = fleet.clients();
+    listener.expect("PSUBSCRIBE * => [psubscribe, *, 1]");
+    client.expect("GET n:1 => 0 \n SET n:1 1 => OK \n PUBLISH forebay:{fleet} x => !ERR Forebay's own \n PUBLISH news hi => 1");
+    assert_eq!(listener.reply().to_string(), "[pmessage, *, news, hi]");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
 fn members_share_one_refresh_of_a_hot_key() {
     let redis = Redis::start();
     let fleet = Fleet::with_routes(Db::sqlite(), "[defaults]\nttl = '1s'", &redis, 3);

@@ -86,7 +86,8 @@ async fn a_dead_member_delays_writes_by_one_lease_once_and_one_that_leaves_not_a
             assert_eq!(write(&writer.cache, "a0").await, Some(version));
             waits.extend(Some(began.elapsed()).filter(|took| *took > LEASE / 10));
         }
-        assert!(waits.len() == usize::from(!leaves) && waits.iter().all(|it| *it < LEASE * 11 / 10),
+        assert!(
+            waits.len() == usize::from(!leaves) && waits.iter().all(|it| *it < LEASE * 11 / 10),
             "{waits:?}"
         );
     }
