@@ -40,11 +40,11 @@ impl Fleet {
     }
 
     fn has_chores(&self, state: &State) -> bool {
-        let State { database, view, barrier, has_lost_peer, .. } = state;
+        let State { database, view, barrier, .. } = state;
         database.is_none()
             || view.must_recheck
             || barrier.is_some()
-            || *has_lost_peer
+            || view.has_lost_peer
             || !self.orphans(state).is_empty()
     }
 
@@ -123,11 +123,11 @@ impl Fleet {
         session: &mut dyn Session,
         hear: &(dyn Fn(Event) + Sync),
     ) -> Result<(), Fault> {
-        if !self.state.lock().has_lost_peer {
+        if !self.state.lock().view.has_lost_peer {
             return Ok(());
         }
         session.outlast_writes().await?;
-        self.state.lock().has_lost_peer = false;
+        self.state.lock().view.has_lost_peer = false;
         let eventual = self.router.routes().iter().filter(|it| !it.is_strong && !it.is_aside());
         let scopes: Vec<_> = eventual.map(|route| Scope::Route(route.id)).collect();
         if !scopes.is_empty() {

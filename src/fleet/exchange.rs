@@ -28,7 +28,6 @@ struct Sent {
     is_join: bool,
     is_reset: bool,
     is_farewell: bool,
-    dropped: Vec<String>,
 }
 
 impl Fleet {
@@ -94,8 +93,8 @@ impl Fleet {
         }
         let items =
             if is_join { Vec::new() } else { state.outbox.take_for_call(state.view.membership) };
-        let mut sent = Sent { items, asked, is_join, is_reset, is_farewell, dropped: Vec::new() };
-        let ops = if is_join { Vec::new() } else { self.housekeeping(state, &mut sent) };
+        let sent = Sent { items, asked, is_join, is_reset, is_farewell };
+        let ops = if is_join { Vec::new() } else { self.housekeeping(state, &sent) };
         (state.view.owes_ack, state.heard) = (false, 0);
         let words = [
             VERSION.into(),
@@ -118,7 +117,7 @@ impl Fleet {
     }
 
     /// What holds only in this epoch, and so is worked out anew for each call.
-    fn housekeeping(&self, State { view, .. }: &State, sent: &mut Sent) -> Vec<Op> {
+    fn housekeeping(&self, State { view, .. }: &State, sent: &Sent) -> Vec<Op> {
         let mut ops = Vec::new();
         if !view.mappings.contains_key(&self.config) {
             let (config, manifest) = routes::manifest(&self.router);
@@ -131,9 +130,13 @@ impl Fleet {
             view.peers.iter().filter(|(_, peer)| sent.asked > peer.seen.after(DROP_AFTER))
         {
             ops.push(Op::drop_member(id, peer.serial));
-            sent.dropped.push(id.clone());
         }
-        ops.extend(sent.is_farewell.then(|| Op::drop_member(&self.member, 0)));
+        if sent.is_farewell {
+            // A commit in doubt may yet land.
+            let has_own_fences = self.fences.open_count() > view.fences.len();
+            ops.extend(has_own_fences.then(|| Op::close("lost".into())));
+            ops.push(Op::drop_member(&self.member, 0));
+        }
         ops
     }
 
@@ -214,8 +217,8 @@ impl Fleet {
         {
             self.set_lease(state, sent.asked.after(LEASE));
         }
-        state.has_lost_peer |= sent.dropped.iter().any(|id| !state.view.peers.contains_key(id));
-        if sent.is_join || state.view.must_recheck || state.has_lost_peer {
+
+        if sent.is_join || state.view.must_recheck || state.view.has_lost_peer {
             self.has_chores.notify_one();
         }
         let own = Duty::Lead(state.view.membership);

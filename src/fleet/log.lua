@@ -92,7 +92,7 @@ for at = FIRST_OP, #ARGV, 3 do
     local member, index = find(id)
     if member and (id == me or member.serial == tonumber(payload)) then
       table.remove(members, index)
-      append('gone', '')
+      append(id == me and 'left' or 'lost', '')
     end
   elseif verb == 'put' then
     redis.call('HSET', key, 'o' .. id, append(id, payload))

@@ -133,8 +133,6 @@ struct State {
     may_lead: bool,
     abstains_until: Moment,
     is_leaving: bool,
-    /// A member has gone without a word, and may have left a transaction open.
-    has_lost_peer: bool,
 }
 
 impl State {

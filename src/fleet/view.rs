@@ -61,6 +61,8 @@ pub struct View {
     pub replied: Moment,
     pub owes_ack: bool,
     pub must_recheck: bool,
+    /// A member has gone that may have left a transaction open, or evictions unsent.
+    pub has_lost_peer: bool,
 }
 
 pub struct Peer {
@@ -136,6 +138,7 @@ impl Fleet {
         *view = View {
             membership: view.membership + 1,
             mature_at: now.after(YOUTH),
+            has_lost_peer: view.has_lost_peer,
             ..View::default()
         };
     }
@@ -173,6 +176,7 @@ impl Fleet {
             if payload.is_empty() {
                 view.owes_ack |= id == "layout";
                 view.must_recheck |= id == "recheck";
+                view.has_lost_peer |= id == "lost";
                 let lowered = view.fences.remove(id).map(|held| self.fences.lower(held.owner));
                 events.extend(lowered.map(Event::Changed));
             } else if is_join || !id.starts_with(&self.member) {

@@ -33,6 +33,8 @@ struct World {
     known: Mutex<[u64; ROWS]>,
     history: Mutex<DefaultHasher>,
     violation: Mutex<Option<String>>,
+    /// A proxy has ended outside the fleet, so only `ttl` bounds what its eventual writes left stale.
+    has_unseen_death: Mutex<bool>,
 }
 
 /// Something that lasts until a moment.
@@ -84,7 +86,7 @@ async fn delay() {
 impl World {
     /// Its clients are busy for [`TROUBLE`] from `began`.
     fn new(ttl: Duration, began: Instant) -> Arc<World> {
-        let (tables, known, history, violation) = Default::default();
+        let (tables, known, history, violation, has_unseen_death) = Default::default();
         Arc::new(World {
             tables,
             redis: Arc::new(Redis::new()),
@@ -93,6 +95,7 @@ impl World {
             known,
             history,
             violation,
+            has_unseen_death,
         })
     }
     fn is_busy(&self) -> bool {
@@ -114,17 +117,26 @@ impl World {
         }
     }
 
+    fn replace(self: &Arc<World>, proxy: &mut Proxy, is_rolling: bool) {
+        let members =
+            self.redis.shards[0].lock().data.hash.get(&b"members"[..]).cloned().unwrap_or_default();
+        let is_member =
+            String::from_utf8(members).unwrap().contains(&format!("{:016x}", proxy.member));
+        *self.has_unseen_death.lock() |= !is_member;
+        *proxy = Proxy::start(self, is_rolling && fastrand::bool());
+    }
+
     async fn make_trouble(self: &Arc<World>, proxies: &mut [Proxy], is_rolling: bool) {
         let proxy = &mut proxies[fastrand::usize(..proxies.len())];
         let shard = &self.redis.shards[fastrand::usize(..2)];
         match fastrand::u8(..12) {
             0 | 1 => proxy.pause.begin(fastrand::u64(50..3000)),
             2 | 3 => proxy.partition.begin(fastrand::u64(50..3000)),
-            4 => *proxy = Proxy::start(self, is_rolling && fastrand::bool()),
+            4 => self.replace(proxy, is_rolling),
             5 => {
                 proxy.fleet.leave();
                 delay().await;
-                *proxy = Proxy::start(self, is_rolling && fastrand::bool());
+                self.replace(proxy, is_rolling);
             }
             6..=8 => {
                 let replica = shard.lock().data.clone();
@@ -142,6 +154,9 @@ impl World {
         let versions = self.tables.lock().versions;
         for Proxy { cache, fleet, .. } in proxies {
             for (key, row) in [("a0", 0), ("b0", 0), ("a1", 1), ("e3", EVENTUAL_ROW)] {
+                if row == EVENTUAL_ROW && *self.has_unseen_death.lock() {
+                    continue;
+                }
                 let misses = cache.stats.total("misses");
                 if read(cache, key).await != Some(versions[row])
                     || cache.stats.total("misses") > misses

@@ -35,6 +35,7 @@ thread_local! {
 pub struct Proxy {
     pub cache: Arc<Cache>,
     pub fleet: Arc<Fleet>,
+    pub member: u64,
     pub pause: Outage,
     pub partition: Outage,
     pub lag: Outage,
@@ -55,9 +56,9 @@ impl Proxy {
         let store = Arc::new(Database { tables: world.tables.clone(), router: router.clone() });
         let (clock, stats, partition) =
             (Clock::start(), Arc::<Stats>::default(), Outage::default());
-        let lag = Outage::default();
+        let (lag, member) = (Outage::default(), fastrand::u64(..));
         let fleet = Arc::new(Fleet::new(fleet::Parts {
-            member: fastrand::u64(..),
+            member,
             prefix: Vec::new(),
             wire: Arc::new(Network {
                 redis: world.redis.clone(),
@@ -86,8 +87,15 @@ impl Proxy {
             connections: 4,
             timeout: TIMEOUT,
         });
-        let mut proxy =
-            Proxy { cache, fleet, pause: Outage::default(), partition, lag, tasks: JoinSet::new() };
+        let mut proxy = Proxy {
+            cache,
+            fleet,
+            member,
+            pause: Outage::default(),
+            partition,
+            lag,
+            tasks: JoinSet::new(),
+        };
         let (cache, fleet) = (proxy.cache.clone(), proxy.fleet.clone());
         (0..4).for_each(|_| proxy.spawn(cache.clone().run_lane()));
         (0..2).for_each(|_| proxy.spawn(keep_reading(world.clone(), cache.clone())));
