@@ -128,8 +128,7 @@ impl Cache {
 
     fn adopt(&self, load: &Arc<Load>, value: Packed, deadline: Moment, now: Moment) {
         let lifetime = self.router.route(load.key.place.route).lifetime;
-        let life =
-            if value.view().exists() { lifetime.ttl } else { lifetime.null_ttl.min(lifetime.ttl) };
+        let life = lifetime.longest(!value.view().exists());
         let is_own_limit = deadline < value.found().deadline;
         let refresh_lead =
             if is_own_limit { lifetime.refresh_lead(life, Duration::ZERO) } else { Duration::ZERO };

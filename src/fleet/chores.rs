@@ -128,7 +128,7 @@ impl Fleet {
         }
         session.outlast_writes().await?;
         self.state.lock().view.has_lost_peer = false;
-        let eventual = self.router.routes().iter().filter(|it| !it.is_strong && !it.is_aside());
+        let eventual = self.router.routes().iter().filter(|it| it.is_eventual());
         let scopes: Vec<_> = eventual.map(|route| Scope::Route(route.id)).collect();
         if !scopes.is_empty() {
             self.evict(&scopes);

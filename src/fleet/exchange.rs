@@ -178,7 +178,7 @@ impl Fleet {
             tracing::warn!(cause = failure, "cut off from the fleet");
         }
         state.failure = Some(failure);
-        let has_eventual = self.router.routes().iter().any(|it| !it.is_strong && !it.is_aside());
+        let has_eventual = self.router.routes().iter().any(|it| it.is_eventual());
         if has_eventual
             && state.may_lead
             && now > state.view.replied.after(LAPSE)

@@ -47,6 +47,10 @@ impl Lease {
     pub fn cover(&self, more: impl Iterator<Item = RouteId>) -> Vec<RouteId> {
         self.terms.lock().routes.extend(more);
         self.prove(Moment(0));
+        self.routes()
+    }
+
+    pub fn routes(&self) -> Vec<RouteId> {
         self.terms.lock().routes.iter().copied().collect()
     }
 

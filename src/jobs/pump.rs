@@ -115,12 +115,14 @@ impl Pump {
     }
 
     fn lower(&self, ended: &[Fenced]) {
-        self.pass_on(|| {
-            ended.iter().flat_map(|it| self.cache.fences.raised_by(it.owner)).collect()
-        });
+        self.pass_on(|| self.scopes_of(ended));
         ended
             .iter()
             .for_each(|it| self.cache.announce(&self.cache.fences.lower(it.owner), |_| None));
+    }
+
+    fn scopes_of(&self, fenced: &[Fenced]) -> Vec<Scope> {
+        fenced.iter().flat_map(|it| self.cache.fences.raised_by(it.owner)).collect()
     }
 
     fn pass_on(&self, scopes: impl FnOnce() -> Vec<Scope>) {
@@ -278,20 +280,13 @@ impl Pump {
                 self.cache.announce(&self.cache.fences.raised_by(fenced.owner), |_| None);
             }
         }
-        self.pass_on(|| {
-            self.fenced.iter().flat_map(|it| self.cache.fences.raised_by(it.owner)).collect()
-        });
+        self.pass_on(|| self.scopes_of(&self.fenced));
         self.status.set_has_fences(!self.fenced.is_empty());
         self.lease.prove(asked);
         if let Some(fleet) = self.cache.fleet.as_ref().filter(|_| Instant::now() >= self.next_beat)
         {
             self.next_beat = Instant::now() + self.lease.beat() / 2;
-            fleet.beat(
-                asked,
-                &self.lease.cover(std::iter::empty()),
-                &self.status.fed_routes(),
-                &blind.lost,
-            );
+            fleet.beat(asked, &self.lease.routes(), &self.status.fed_routes(), &blind.lost);
         }
         requests.into_iter().for_each(|request| _ = request.send(()));
         true

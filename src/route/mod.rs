@@ -74,9 +74,13 @@ pub struct Powers {
 }
 
 impl Lifetime {
+    pub fn longest(&self, absent: bool) -> Duration {
+        if absent { self.null_ttl.min(self.ttl) } else { self.ttl }
+    }
+
     /// When an answer expires whose query began at `started`.
     pub fn deadline(&self, started: Moment, absent: bool) -> Moment {
-        let longest = if absent { self.null_ttl.min(self.ttl) } else { self.ttl };
+        let longest = self.longest(absent);
         if longest == Duration::MAX {
             return Moment::NEVER;
         }
@@ -104,6 +108,10 @@ impl Route {
     #[inline]
     pub fn is_aside(&self) -> bool {
         self.settle.is_some()
+    }
+
+    pub fn is_eventual(&self) -> bool {
+        !self.is_strong && !self.is_aside()
     }
 
     /// The place of the key with these placeholder values, or the index of one of the wrong type.
