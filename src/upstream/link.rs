@@ -127,14 +127,14 @@ impl Traffic {
                     is_flushed = self.written == self.outgoing.len();
                     self.mark_written(written?);
                 }
-                job = queue.recv(), if is_open && is_flushed => {
+                job = queue.recv(), if is_open && is_flushed && !self.is_switching() => {
                     (is_open, is_flushed) = (job.is_some(), job.is_none());
                     job.into_iter().for_each(|job| self.accept(job));
                     // Other clients' commands are moments away, and can share the write.
                     if self.waiters.len() > 1 {
                         tokio::task::yield_now().await;
                     }
-                    while self.outgoing.len() < WRITE_BYTES && let Ok(job) = queue.try_recv() {
+                    while self.outgoing.len() < WRITE_BYTES && !self.is_switching() && let Ok(job) = queue.try_recv() {
                         self.accept(job);
                     }
                 }
@@ -149,6 +149,11 @@ impl Traffic {
             }
         }
         Ok(())
+    }
+
+    /// If a change of database or protocol failed, what followed it would run in the wrong one.
+    fn is_switching(&self) -> bool {
+        self.waiters.back().is_some_and(|it| it.replies == 0)
     }
 
     fn accept(&mut self, (request, answer): Job) {
@@ -183,7 +188,6 @@ impl Traffic {
                 break;
             }
             match (waiter.hidden, is_unwanted) {
-                // The commands behind it would run in the wrong database or protocol.
                 (1.., _) if self.sink.starts_with(b"-") => {
                     return Err(io::Error::other(String::from_utf8_lossy(
                         self.sink.trim_ascii_end(),

@@ -85,7 +85,11 @@ impl Node {
         }
         let before =
             own.as_mut().map_or(variant, |own| std::mem::replace(&mut own.variant, variant));
-        Link::send(own.as_ref().map(|own| &own.link), request.after(variant.switch(before)))
+        let link = own.as_ref().map(|own| &own.link);
+        if variant != before {
+            drop(Link::send(link, Request::default().after(variant.switch(before))));
+        }
+        Link::send(link, request)
     }
 
     /// One command of Forebay's own. The reply is RESP2, and no error.

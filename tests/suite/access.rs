@@ -51,6 +51,25 @@ fn users_keep_to_their_keys_and_rights() {
 
 #[test]
 #[ignore = "needs the servers of tests/run"]
+fn keyspace_notifications_name_only_what_a_user_may_see() {
+    let redis = Redis::configured(free_port(), "save ''\nnotify-keyspace-events KE$", &[]);
+    let (forebay, _db) = Forebay::with_users(&(redis.settings() + USERS));
+    let [mut shop, mut viewer] = ["shop", "viewer"].map(|name| {
+        let mut client = forebay.client();
+        client.expect(&format!("AUTH {name} pw-{name} => OK \n PSUBSCRIBE __key*@2__:* => [psubscribe, __key*@2__:*, 1]"));
+        client
+    });
+    redis.client().expect("SELECT 2 => OK \n MSET forebay:own 1 other 1 shop:a 1 => OK");
+    for (client, first) in [(&mut shop, "shop:a"), (&mut viewer, "other")] {
+        for _ in ["keyspace", "keyevent"] {
+            let notice = client.reply().to_string();
+            assert!(notice.contains(first), "{notice}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
 fn so_do_their_passed_commands_and_scripts() {
     let redis = Redis::start();
     let (forebay, _db) = Forebay::with_users(&(redis.settings() + USERS));

@@ -100,6 +100,28 @@ fn killing_the_sentinels_master_applies_no_increment_twice() {
 
 #[test]
 #[ignore = "needs the servers of tests/run"]
+fn sentinels_that_are_set_up_anew_are_followed_from_their_lower_epoch() {
+    let (old, new, port) = (Redis::start(), Redis::start(), free_port());
+    let watch = |master: &Redis, epoch: u8| {
+        let settings = format!(
+            "sentinel monitor main 127.0.0.1 {} 1\nsentinel config-epoch main {epoch}",
+            master.port
+        );
+        Redis::configured(port, &settings, &["--sentinel"])
+    };
+    let sentinel = watch(&old, 5);
+    new.client().expect("SET master new => OK");
+    let (forebay, _db) =
+        Forebay::with_users(&format!("[redis]\nurl = 'redis+sentinel://127.0.0.1:{port}/main'"));
+    let mut client = forebay.client();
+    client.expect("GET master => nil");
+    drop(sentinel);
+    let _sentinel = watch(&new, 0);
+    eventually("it has moved", || client.call("GET master") == "new");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
 fn moving_slots_applies_each_increment_once_and_in_order() {
     let cluster = Cluster::start();
     let (forebay, _db) = Forebay::with_users(&cluster.settings());

@@ -156,3 +156,17 @@ fn a_few_words_cannot_multiply_a_value_without_bound() {
     let replies = client.call("EXEC");
     assert!(replies.starts_with("[1000000, ") && replies.matches("!OOM").count() > 900);
 }
+
+#[test]
+fn a_transaction_whose_reply_grows_too_long_still_runs_to_its_end() {
+    let (forebay, _db) = Forebay::with_users("");
+    let mut client = forebay.client();
+    client.expect("SETRANGE big 1048575 x => 1048576 \n MULTI => OK");
+    client.pipeline(["GET big"; 2000].into_iter().chain(["INCR n"]));
+    let Reply::Nested(_, replies) = client.call_words(&["EXEC"]) else { panic!("no array") };
+    let is_cut =
+        |reply: &Reply| matches!(reply, Reply::Line('-', it) if it.contains("over 512 MiB"));
+    assert_eq!((replies.len(), replies.iter().position(is_cut)), (2001, Some(512)));
+    assert!(replies[512..].iter().all(is_cut));
+    client.expect("GET n => 1");
+}

@@ -28,6 +28,19 @@ fn no_clients_state_reaches_another() {
 
 #[test]
 #[ignore = "needs the servers of tests/run"]
+fn a_command_is_not_run_where_redis_refuses_its_database() {
+    let (forebay, redis, _db) = start("");
+    let (mut client, mut direct) = (forebay.client(), redis.client());
+    client.expect("RPUSH jobs one two => 2 \n BLPOP jobs 1 => [jobs, one]");
+    direct.expect("ACL SETUSER default -select => OK");
+    client.expect(
+        "SELECT 1 => OK \n BLPOP jobs 1 => !ERR was not run \n LPOP jobs => !ERR was not run",
+    );
+    direct.expect("LLEN jobs => 1");
+}
+
+#[test]
+#[ignore = "needs the servers of tests/run"]
 fn a_blocked_client_delays_nobody_and_takes_nothing_once_it_has_gone() {
     let (forebay, redis, _db) = start("");
     let (mut leaving, mut waiting, mut other) =
