@@ -107,7 +107,12 @@ fn normalized(name: &str, reply: Reply) -> Reply {
     }
 }
 
-fn transaction(random: &mut Rng, grammar: &str, is_passed: bool) -> Vec<Vec<String>> {
+fn transaction(
+    random: &mut Rng,
+    grammar: &str,
+    is_passed: bool,
+    may_nest: bool,
+) -> Vec<Vec<String>> {
     let line = |text: &str| text.split(' ').map(String::from).collect::<Vec<_>>();
     let mut commands = Vec::new();
     if random.bool() {
@@ -119,7 +124,9 @@ fn transaction(random: &mut Rng, grammar: &str, is_passed: bool) -> Vec<Vec<Stri
         !is_passed || !["KEYS", "SCAN", "DBSIZE"].contains(&words[0].to_uppercase().as_str())
     };
     commands.extend((0..random.usize(..5)).map(|_| command(random, grammar)).filter(is_allowed));
-    commands.extend([line("MULTI"), line("WATCH a")].into_iter().filter(|_| random.u8(..10) == 0));
+    commands.extend(
+        [line("MULTI"), line("WATCH a")].into_iter().filter(|_| random.u8(..10) == 0 && may_nest),
+    );
     commands.push(line(if random.u8(..8) == 0 { "DISCARD" } else { "EXEC" }));
     commands
 }
@@ -128,6 +135,8 @@ fn compare(mut clients: [Client; 2], version: &str, grammar: &str, is_passed: bo
     let seed = std::env::var("FOREBAY_TEST_SEED").map_or(1, |seed| seed.parse().unwrap())
         + version.parse::<u64>().unwrap();
     let (mut random, mut history) = (Rng::with_seed(seed), Vec::new());
+    // Valkey refuses MULTI and WATCH in a transaction otherwise than Redis does.
+    let may_nest = !clients[1].call("INFO server").contains("valkey_version");
     for client in &mut clients {
         client.call(&format!("HELLO {version}"));
         client.expect("FLUSHALL => OK");
@@ -135,7 +144,7 @@ fn compare(mut clients: [Client; 2], version: &str, grammar: &str, is_passed: bo
     for _ in 0..2500 {
         let pipeline = match random.u8(..100) {
             0 => vec![command(&mut random, "FLUSHDB; FLUSHALL ASYNC; EXEC; DISCARD; UNWATCH")],
-            1..20 => transaction(&mut random, grammar, is_passed),
+            1..20 => transaction(&mut random, grammar, is_passed, may_nest),
             _ => (0..random.usize(1..8)).map(|_| command(&mut random, grammar)).collect(),
         };
         let bytes: Vec<u8> = pipeline.iter().flat_map(|words| Client::encode(words)).collect();

@@ -23,7 +23,14 @@ fn a_stopped_database_gives_errors_and_is_used_again_when_it_is_back(db: Db) {
     let mut db = db.on_its_own_server();
     let forebay = serve(&db, &db.url, "30s");
     let mut client = forebay.client();
+    client.expect("SET t:3 three => OK");
+
+    // The connections die while they are idle, and no client is to notice.
+    db.stop();
+    db.start();
+    eventually("the database is back", || Sql::open(&db.url).is_ok());
     client.expect("SET t:1 one => OK \n GET t:1 => one");
+
     db.stop();
     client.expect(
         "
@@ -36,12 +43,6 @@ fn a_stopped_database_gives_errors_and_is_used_again_when_it_is_back(db: Db) {
     db.start();
     insist(&forebay, "GET t:2", "n2");
     client.expect("SET t:1 again => OK \n GET t:1 => again");
-
-    // Now the connections die while they are idle, and no client is to notice.
-    db.stop();
-    db.start();
-    eventually("the database is back", || Sql::open(&db.url).is_ok());
-    client.expect("SET t:3 three => OK \n GET t:3 => three");
 }
 
 /// With a short `timeout`, a busy machine may fail a command that the test needs to succeed.

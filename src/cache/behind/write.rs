@@ -201,12 +201,13 @@ impl Cache {
                 });
             }
         }
-        let until = if most == Need::Hard {
-            run.deadline().before(self.timeout / 8)
-        } else {
-            run.soft_until
-        };
+        let until = if most == Need::Hard { self.last_call(run) } else { run.soft_until };
         (!loads.is_empty()).then_some(Wait::Rows(loads, until))
+    }
+
+    /// An attempt that the deadline cut short would leave its writes in doubt.
+    fn last_call(&self, run: &Run) -> Moment {
+        run.deadline().before(self.timeout / 8)
     }
 
     fn load_base(&self, key: &Key, may_share: bool, deadline: Moment, now: Moment) -> Joined {
@@ -222,7 +223,7 @@ impl Cache {
 
     async fn resume(&self, mut run: Run, wait: Wait) {
         match wait {
-            Wait::Poll(error) if run.deadline() <= self.clock.now().after(POLL_PERIOD * 2) => {
+            Wait::Poll(error) if self.last_call(&run) <= self.clock.now().after(POLL_PERIOD) => {
                 return run.fail(&error);
             }
             Wait::Poll(_) => sleep(POLL_PERIOD).await,
