@@ -18,6 +18,7 @@ mod pending;
 mod queue;
 mod read;
 mod refresh;
+mod rounds;
 mod settle;
 mod shared;
 mod write;

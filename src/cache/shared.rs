@@ -1,18 +1,17 @@
 //! In a fleet, a load asks the shared tier first. That takes no connection to the database.
 
 use std::collections::BTreeMap;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::stream::{FuturesUnordered, StreamExt};
+use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::Cache;
 use super::queue::MAX_BATCH_KEYS;
+use super::rounds::{Line, keep_running};
 use crate::clock::Moment;
 use crate::fence::{Load, Loaded};
 use crate::fleet::{Fleet, Lookup, Outcome, Ticket};
@@ -20,26 +19,20 @@ use crate::key::RouteId;
 use crate::stats::Event;
 use crate::value::Packed;
 
-/// Past this, loads go straight to the database's queue.
-const MAX_WAITING: usize = 65_536;
 /// While Redis fails, each load would wait to find that out.
 const AFTER_FAILURE: Duration = Duration::from_millis(500);
 const SHORTEST_POLL: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Lookups {
-    /// With until when the shared tier is left alone.
-    waiting: Mutex<(Vec<Arc<Load>>, Moment)>,
-    added: Notify,
+    line: Line<Arc<Load>>,
+    rests_until: Mutex<Moment>,
 }
 
 impl Lookups {
+    /// One that is not taken goes straight to the database's queue.
     pub fn offer(&self, load: &Arc<Load>, now: Moment) -> bool {
-        let (loads, rests_until) = &mut *self.waiting.lock();
-        let is_taken = now >= *rests_until && loads.len() < MAX_WAITING;
-        loads.extend(is_taken.then(|| load.clone()));
-        self.added.notify_one();
-        is_taken
+        now >= *self.rests_until.lock() && self.line.offer(load.clone()).is_none()
     }
 }
 
@@ -53,46 +46,30 @@ struct Rest {
 }
 
 impl Cache {
-    /// One round of new loads is under way at a time, so rounds grow with load.
     pub(super) async fn run_lookups(&self) {
         let Some(fleet) = self.fleet.as_deref() else { return std::future::pending().await };
-        let (mut round, mut follow_ups) = (pin!(self.next_round(fleet)), FuturesUnordered::new());
-        loop {
-            let rest = tokio::select! {
-                biased;
-                Some(rest) = follow_ups.next() => rest,
-                rest = &mut round => {
-                    round.set(self.next_round(fleet));
-                    Some(rest)
-                }
-            };
-            let Some(Rest { lookup, claimed, taken: (taken, since) }) = rest else { continue };
-            for claimed in claimed.into_values() {
-                follow_ups.push(self.fill(fleet, lookup.clone(), claimed).map(|()| None).boxed());
-            }
+        keep_running(|| async {
+            let (tickets, others) =
+                fleet.admit(self.lookups.line.next_round(MAX_BATCH_KEYS, |_| 1).await);
+            others.iter().for_each(|load| self.send_to_database(load));
+            vec![self.follow_up(fleet, self.look_up(fleet, tickets, Instant::now()).await)]
+        })
+        .await
+    }
+
+    /// Its pauses grow, so it recurses only some dozens of times.
+    fn follow_up<'a>(&'a self, fleet: &'a Fleet, rest: Rest) -> BoxFuture<'a, ()> {
+        let Rest { lookup, claimed, taken: (taken, since) } = rest;
+        let fills = join_all(claimed.into_values().map(|it| self.fill(fleet, lookup.clone(), it)));
+        let look_again = async move {
             if since.elapsed() > self.timeout / 2 {
                 taken.iter().for_each(|ticket| self.send_to_database(&ticket.load));
             } else if !taken.is_empty() {
-                let pause = sleep((since.elapsed() / 8).max(SHORTEST_POLL));
-                follow_ups.push(
-                    pause.then(move |()| self.look_up(fleet, taken, since)).map(Some).boxed(),
-                );
+                sleep((since.elapsed() / 8).max(SHORTEST_POLL)).await;
+                self.follow_up(fleet, self.look_up(fleet, taken, since).await).await;
             }
-        }
-    }
-
-    async fn next_round(&self, fleet: &Fleet) -> Rest {
-        self.lookups.added.notified().await;
-        let loads = {
-            let (loads, _) = &mut *self.lookups.waiting.lock();
-            if loads.len() > MAX_BATCH_KEYS {
-                self.lookups.added.notify_one();
-            }
-            loads.drain(..loads.len().min(MAX_BATCH_KEYS)).collect()
         };
-        let (tickets, others) = fleet.admit(loads);
-        others.iter().for_each(|load| self.send_to_database(load));
-        self.look_up(fleet, tickets, Instant::now()).await
+        async { _ = tokio::join!(biased; fills, look_again) }.boxed()
     }
 
     async fn look_up(&self, fleet: &Fleet, tickets: Vec<Ticket>, since: Instant) -> Rest {
@@ -102,11 +79,8 @@ impl Cache {
             self.clock.now(),
         );
         if !outcomes.is_empty() && outcomes.iter().all(|it| matches!(it, Outcome::Failed)) {
-            let (loads, _) = std::mem::replace(
-                &mut *self.lookups.waiting.lock(),
-                (Vec::new(), now.after(AFTER_FAILURE)),
-            );
-            loads.iter().for_each(|load| self.send_to_database(load));
+            *self.lookups.rests_until.lock() = now.after(AFTER_FAILURE);
+            self.lookups.line.take_all().iter().for_each(|load| self.send_to_database(load));
         }
         for (ticket, outcome) in tickets.into_iter().zip(outcomes) {
             match outcome {

@@ -43,7 +43,7 @@ impl Cache {
     }
 
     pub(super) async fn read_round<'a>(&'a self, backlog: &'a Backlog) -> Vec<BoxFuture<'a, ()>> {
-        let loads = self.lines.loads.next_round(|_| 1).await;
+        let loads = self.lines.loads.next_round(super::MAX_ROUND_KEYS, |_| 1).await;
         let started = self.clock.now();
         loads.iter().for_each(|load| self.fences.start(load));
         let found = match self.look_for(backlog, loads.iter().collect()).await {

@@ -74,8 +74,10 @@ impl Cache {
     }
 
     pub(super) async fn write_round<'a>(&'a self, backlog: &'a Backlog) -> Rests<'a> {
-        let (mut runs, mut rests) =
-            (self.lines.runs.next_round(|run| run.steps().count()).await, Vec::new());
+        let (mut runs, mut rests) = (
+            self.lines.runs.next_round(super::MAX_ROUND_KEYS, |run| run.steps().count()).await,
+            Vec::new(),
+        );
         if let Err(error) = self.store_runs(backlog, &mut runs, &mut rests).await {
             runs.iter().for_each(|run| run.fail(&error));
         }
