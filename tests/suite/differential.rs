@@ -103,6 +103,10 @@ fn normalized(name: &str, reply: Reply) -> Reply {
         ("TTL" | "EXPIRETIME", Reply::Line(':', seconds)) if seconds.len() > 3 => {
             Reply::Line(':', format!("{} digits", seconds.len().max(6)))
         }
+        // Newer servers leave an empty list of arguments out.
+        (_, Reply::Line('-', error)) => {
+            Reply::Line('-', error.trim_end_matches(", with args beginning with: ").into())
+        }
         (_, reply) => reply,
     }
 }

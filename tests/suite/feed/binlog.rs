@@ -88,7 +88,7 @@ fn partitions_are_followed(db: Db) {
 
 /// These reach every reader of a server, so they share one of their own.
 fn compression_rotation_xa_and_a_server_that_logs_statements(db: Db) {
-    let is_mysql = db.is_mysql();
+    let is_mysql = db.kind == "mysql";
     let options = if is_mysql {
         "--binlog-transaction-compression"
     } else {

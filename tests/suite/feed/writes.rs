@@ -209,6 +209,10 @@ fn a_million_rows_in_one_transaction_take_bounded_memory(db: Db) {
     fed.client.warm("GET name:0 => Ada \n GET name:1 => nil \n GET name:999999 => nil");
     let before = fed.forebay.peak_memory_bytes();
     fed.db.fill("users", 999_999);
+    // In steps, so that only a feed that stands still runs out of time.
+    for rows in (0..1_000_000).step_by(100_000).filter(|_| fed.db.engine != Engine::Sqlite) {
+        eventually("the feed gets on", || fed.client.stat("changed_rows") >= rows);
+    }
     eventually("the feed has caught up", || fed.client.call("FOREBAY.SYNC") == "OK");
     fed.client.expect("GET name:1 => n1 \n GET name:999999 => n999999");
     // Holding every key would take over 100 MiB.
