@@ -76,7 +76,8 @@ impl Forebay {
         eventually(state, || {
             let info = client.call("INFO forebay");
             info.contains(&format!("changes:{state}"))
-                && (state != "streaming" || info.contains("open_fences:0"))
+                && (state != "streaming"
+                    || info.contains("open_fences:0") && info.contains("breaker:closed"))
         });
     }
 
