@@ -116,9 +116,15 @@ impl Cache {
         }
     }
 
-    pub(super) fn renew_connections(&self, lane: &mut Lane) {
-        lane.discard();
-        self.idle.lock().clear();
+    /// Gives up the connections that `fault` leaves unfit. Returns whether the lane's is among them.
+    pub(super) fn drop_unfit(&self, lane: &mut Lane, fault: &Fault) -> bool {
+        if fault.ends_connection() {
+            self.abandon(lane, fault);
+        } else if fault.outdates_connections {
+            lane.discard();
+            self.idle.lock().clear();
+        }
+        fault.ends_connection() || fault.outdates_connections
     }
 
     async fn next_job(&self) -> Option<Job> {

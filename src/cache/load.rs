@@ -56,11 +56,7 @@ impl Cache {
             let Err(fault) = self.query(lane, route, &loads, &mut pace).await else {
                 continue;
             };
-            if fault.ends_connection() {
-                self.abandon(lane, &fault);
-            } else if fault.outdates_connections {
-                self.renew_connections(lane);
-            }
+            self.drop_unfit(lane, &fault);
             match fault.kind {
                 // The connection may have died while it was idle.
                 FaultKind::Connection | FaultKind::Conflict if may_repeat => {

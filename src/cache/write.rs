@@ -275,11 +275,8 @@ impl Cache {
     }
 
     async fn roll_back(&self, lane: &mut Lane, after: Option<&Fault>) {
-        if let Some(fault) = after.filter(|fault| fault.ends_connection()) {
-            return self.abandon(lane, fault);
-        }
-        if after.is_some_and(|fault| fault.outdates_connections) {
-            return self.renew_connections(lane);
+        if after.is_some_and(|fault| self.drop_unfit(lane, fault)) {
+            return;
         }
         let until = Instant::now() + self.timeout;
         let rollback =

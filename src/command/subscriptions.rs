@@ -6,8 +6,7 @@ use super::access::User;
 use super::session::{Outcome, Session, Turn};
 use crate::error::{Error, Result};
 use crate::resp::{Args, Out, Protocol, Raw};
-use crate::upstream::Upstream;
-use crate::upstream::{Event, Request, Subscriber};
+use crate::upstream::{Event, Request, Subscriber, Upstream};
 
 /// Where a RESP2 client gets the invalidations that another redirects to it.
 pub const INVALIDATIONS: &str = "__redis__:invalidate";
