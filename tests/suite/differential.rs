@@ -103,10 +103,6 @@ fn normalized(name: &str, reply: Reply) -> Reply {
         ("TTL" | "EXPIRETIME", Reply::Line(':', seconds)) if seconds.len() > 3 => {
             Reply::Line(':', format!("{} digits", seconds.len().max(6)))
         }
-        // Newer servers leave an empty list of arguments out.
-        (_, Reply::Line('-', error)) => {
-            Reply::Line('-', error.trim_end_matches(", with args beginning with: ").into())
-        }
         (_, reply) => reply,
     }
 }
@@ -169,8 +165,11 @@ fn compare(mut clients: [Client; 2], version: &str, grammar: &str, is_passed: bo
             queued.extend((theirs.to_string() == "QUEUED").then(|| words[0].clone()));
             history.push(format!("{words:?} -> {theirs}"));
             let recent = history[history.len().saturating_sub(12)..].join("\n");
+            // Newer servers leave an empty list of arguments out.
+            let is_only_wordier = matches!((&ours, &theirs), (Reply::Line('-', ours), Reply::Line('-', theirs))
+                if ours.strip_suffix(", with args beginning with: ") == Some(theirs));
             assert!(
-                ours == theirs,
+                ours == theirs || is_only_wordier,
                 "seed {seed}, RESP{version}\n{recent}\n   ours: {ours:?}\n theirs: {theirs:?}"
             );
         }

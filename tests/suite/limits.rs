@@ -1,6 +1,5 @@
 //! Input past a limit is refused quickly, in little memory, while other clients carry on.
 
-use std::io::Write;
 use std::process::Command;
 
 use crate::support::{Client, Db, Forebay, Reply, config_file, eventually};
@@ -19,7 +18,7 @@ const MEMORY_CAP: &str = "--data=268435456";
 
 fn serve_under(limit: &str, db: &Db, routes: &str) -> Forebay {
     let mut command = Command::new("prlimit");
-    command.args([limit, env!("CARGO_BIN_EXE_forebay"), "serve", "--config"]);
+    command.args([limit, &Forebay::program(), "serve", "--config"]);
     // Or the allocator would ask for a gigabyte at once.
     command
         .arg(config_file(db, &format!("{SETTINGS}{routes}")))
@@ -73,7 +72,7 @@ fn an_endless_transaction_keeps_nothing_past_the_limit() {
     let (mut client, command) = (forebay.client(), Client::encode(&["ECHO", &"x".repeat(500_000)]));
     client.expect("MULTI => OK");
     for sent in 0..1000 {
-        client.0.get_mut().write_all(&command).unwrap();
+        client.send_raw(&command);
         assert_eq!(client.reply().to_string().contains("over `limits.request`"), sent >= 2);
     }
     client.expect("EXEC => !EXECABORT \n GET name:1 => n1");

@@ -12,11 +12,13 @@ on_each_server!(
     a_statement_that_times_out_is_stopped_on_the_server,
 );
 
+const ROUTE: &str =
+    "[[route]]\nkey = 't:{id}'\ntable = 't'\ncolumns = ['name']\nwrites = 'through'";
+
 fn serve(db: &Db, url: &str, timeout: &str) -> Forebay {
     db.run("CREATE TABLE t (id INT PRIMARY KEY, name TEXT)");
     db.fill("t", 9);
-    let route = "[[route]]\nkey = 't:{id}'\ntable = 't'\ncolumns = ['name']\nwrites = 'through'";
-    Forebay::serve(db, &format!("[database]\nurl = '{url}'\ntimeout = '{timeout}'\n{route}"))
+    Forebay::serve(db, &format!("[database]\nurl = '{url}'\ntimeout = '{timeout}'\n{ROUTE}"))
 }
 
 fn a_stopped_database_gives_errors_and_is_used_again_when_it_is_back(db: Db) {
@@ -141,10 +143,7 @@ fn a_demoted_server_is_left_for_new_connections(db: Db) {
             + " = "
             + to
     };
-    let forebay = Forebay::serve(
-        &db,
-        "[[route]]\nkey = 't:{id}'\ntable = 't'\ncolumns = ['name']\nwrites = 'through'",
-    );
+    let forebay = Forebay::serve(&db, ROUTE);
     // A session keeps the setting that it began with.
     admin.run(&set("on"));
     let mut client = forebay.client();
@@ -158,8 +157,7 @@ fn the_server_ends_a_transaction_that_a_proxy_has_lost(db: Db) {
         "CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(20)); INSERT INTO t VALUES (1, 'old')",
     );
     let relay = Relay::to(&db.url);
-    let route = "[[route]]\nkey = 't:{id}'\ntable = 't'\ncolumns = ['name']\nwrites = 'through'";
-    let mut forebay = Forebay::serve(&db, &format!("[database]\nurl = '{}'\n{route}", relay.url));
+    let mut forebay = Forebay::serve(&db, &format!("[database]\nurl = '{}'\n{ROUTE}", relay.url));
     relay.stall_at("COMMIT");
     let mut client = forebay.client();
     client.send("SET t:1 lost");

@@ -19,7 +19,6 @@ pub struct Db {
     pub engine: Engine,
     pub url: String,
     /// As `tests/start-server` calls it.
-    /// What `tests/start-server` would start for it.
     pub kind: &'static str,
     /// A server that nobody else uses, and its port.
     server: Option<(Option<Process>, u16)>,
